@@ -1,0 +1,21 @@
+"""Sharded checkpoints that resume on any number of ranks, exactly or with the same error on every rank."""
+
+# Python imports this package at every start (see `startup`), so nothing is imported until it is used.
+TYPE_CHECKING = False
+
+__all__ = ["CheckpointError", "latest", "load", "read", "remove", "save", "save_async", "verify"]
+
+if TYPE_CHECKING:
+    from sharded_ckpt.api import latest, load, read, remove, save, save_async, verify
+    from sharded_ckpt.errors import CheckpointError
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
+        return getattr(import_module("sharded_ckpt.errors" if name == "CheckpointError" else "sharded_ckpt.api"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

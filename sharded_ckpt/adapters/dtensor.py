@@ -1,0 +1,127 @@
+"""DTensor, as FSDP2, HSDP and tensor parallelism use it."""
+
+import functools
+import sys
+import weakref
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+
+from sharded_ckpt.adapters.shards import Peers, Shards
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.memory import view_of
+from sharded_ckpt.planning.boxes import Box, Shape
+
+# The global indices that a rank holds along one dimension, in local order.
+_Runs = list[range]
+
+
+class _Layout(NamedTuple):
+    boxes: tuple[Box, ...]
+    local_boxes: tuple[Box, ...]
+    local_shape: Shape | None  # None on a rank outside the mesh
+    peers: Peers
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    local = tensor._local_tensor
+    return local.wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]
+
+
+def shards_of(tensor: Any) -> Shards:
+    spec, local = tensor._spec, local_tensor(tensor)
+    shape = tuple(spec.tensor_meta.shape)
+    layout = _layouts_of(spec.mesh)(spec.placements, shape)
+    if local.shape != layout.local_shape and (layout.boxes or local.numel()):
+        raise CheckpointError(
+            f"its local shape is {list(local.shape)}, but {spec.placements} of {list(shape)} gives this rank "
+            f"{list(layout.local_shape or [0])}. Pass shape and stride to DTensor.from_local, and split it as "
+            "torch.chunk does."
+        )
+    local = local.detach() if local.requires_grad else local
+    views = tuple([view_of(local, box) for box in layout.local_boxes])
+    return Shards(shape, local.dtype, layout.boxes, views, layout.peers)
+
+
+def allocate_state(parameter: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """Optimizer state for a DTensor parameter: laid out like it, and replicated along any dimension it reduces."""
+    from torch.distributed.tensor import Replicate, empty
+
+    if shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    aligned = len(shape) == parameter.ndim
+    placements = [
+        placement
+        if aligned and (dim := getattr(placement, "dim", None)) is not None and shape[dim] > 1
+        else Replicate()
+        for placement in parameter.placements
+    ]
+    return empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
+
+
+def is_fsdp2_hook(hook: Any) -> bool:
+    """FSDP2's load hooks reshard, which its `state_dict` hook has done already, and mend replaced parameters."""
+    function = getattr(hook, "hook", hook)
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+_layouts: dict[int, Any] = {}
+
+
+def _layouts_of(mesh: Any) -> Any:
+    """A cache for each mesh. Comparing meshes is slow, so it goes by identity."""
+    if id(mesh) not in _layouts:
+        peers = tuple(sorted(mesh.mesh.flatten().tolist()))
+        coordinate = mesh.get_coordinate()
+        _layouts[id(mesh)] = functools.cache(functools.partial(_layout, tuple(mesh.shape), coordinate, peers))
+        weakref.finalize(mesh, _layouts.pop, id(mesh))
+    return _layouts[id(mesh)]
+
+
+def _layout(mesh_shape: Shape, coordinate: Shape | None, peers: Peers, placements: Any, shape: Shape) -> _Layout:
+    runs = [[range(length)] for length in shape]
+    for mesh_dim, placement in enumerate(placements):
+        kind = type(placement).__name__
+        if kind not in ("Replicate", "Shard", "_StridedShard"):
+            raise CheckpointError(
+                f"it has the placement {placement}, so no rank holds its final values. "
+                "Redistribute it to Shard or Replicate placements first."
+            )
+        if kind != "Replicate" and coordinate is not None:
+            stripes = int(getattr(placement, "split_factor", 1))
+            runs[placement.dim] = [
+                run
+                for stripe in range(stripes)
+                for run in _chunk(
+                    _chunk(runs[placement.dim], stripes, stripe), mesh_shape[mesh_dim], coordinate[mesh_dim]
+                )
+            ]
+    if coordinate is None:
+        return _Layout((), (), None, peers)
+    boxes, local_boxes = [], []
+    for corner in product(*map(_with_local_starts, runs)):
+        size = tuple(len(run) for run, _ in corner)
+        boxes.append(Box(tuple(run.start for run, _ in corner), size))
+        local_boxes.append(Box(tuple(start for _, start in corner), size))
+    return _Layout(tuple(boxes), tuple(local_boxes), tuple(sum(map(len, each)) for each in runs), peers)
+
+
+def _chunk(runs: _Runs, count: int, index: int) -> _Runs:
+    """`torch.chunk` of the concatenated runs."""
+    length = -(-sum(map(len, runs)) // count)
+    start, chosen = index * length, []
+    for run in runs:
+        chosen.append(run[max(start, 0) : max(start + length, 0)])
+        start -= len(run)
+    return [run for run in chosen if run]
+
+
+def _with_local_starts(runs: _Runs) -> list[tuple[range, int]]:
+    starts = [sum(map(len, runs[:index])) for index in range(len(runs))]
+    return [(run, start) for run, start in zip(runs, starts, strict=True) if run]

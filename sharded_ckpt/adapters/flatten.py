@@ -1,0 +1,124 @@
+"""A tree of plain values and tensors as a list of nodes, each with this rank's boxes of it."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+
+from sharded_ckpt.adapters.shards import Peers, Shards, whole_shards
+from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.formats import values
+from sharded_ckpt.formats.manifest import MAX_PATH_LENGTH
+from sharded_ckpt.memory import DTYPE_NAMES, tensor_of
+from sharded_ckpt.planning.writes import Node, Path, dotted
+
+# Longer values go in data files: a manifest cannot hold one for each of a thousand ranks.
+_MAX_INLINE_BYTES = 512
+_KINDS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", list: "list", tuple: "tuple"}
+_PLAIN, _HAS_TENSORS, _SPANS_RANKS = range(3)
+
+
+class Union(dict[Any, Any]):
+    """A dict whose keys are those of all ranks together, since each rank may know only some of them."""
+
+
+class Flattened:
+    def __init__(self, tree: Mapping[Any, Any], replicas: Mapping[Hashable, Peers]) -> None:
+        self.nodes: list[Node] = []
+        self.shards: list[Shards | None] = []
+        self.entry_starts: list[int] = []
+        self.untrusted: dict[str, list[str]] = {}  # values that `weights_only=True` would refuse, with their classes
+        self._replicas = replicas
+        self._seen: dict[Hashable, tuple[Path, torch.Tensor]] = {}
+        self._encoder = values.Encoder()
+        for key, value in tree.items():
+            if not values.is_path_key(key):
+                raise CheckpointError(f"The state's own keys must be strings or integers, not {key!r}.")
+            self.entry_starts.append(len(self.nodes))
+            self._add((key,), value)
+
+    def _add(self, path: Path, value: Any) -> None:
+        if is_dense(value):
+            self._add_tensor(path, value)
+            return
+        contents = _contents(value, path, len(path))
+        is_dict = isinstance(value, Mapping)
+        has_path_keys = is_dict and contents != _PLAIN and all(map(values.is_path_key, value))
+        if contents == _SPANS_RANKS and has_path_keys:
+            if _is_weights(value):
+                self._emit(Node(path, "module", value=self._encode(path, value._metadata)))
+            else:
+                self._emit(Node(path, "union"))
+        elif contents == _SPANS_RANKS or (contents == _HAS_TENSORS and type(value) in _KINDS):
+            kind = _KINDS.get(type(value), "dict" if is_dict else "list")
+            self._emit(Node(path, kind, value=self._encode(path, list(value) if is_dict else len(value))))
+        else:
+            self._add_value(path, value)
+            return
+        for key, child in value.items() if has_path_keys else enumerate(value.values() if is_dict else value):
+            self._add((*path, key), child)
+
+    def _add_tensor(self, path: Path, tensor: torch.Tensor) -> None:
+        try:
+            shards = shards_of(tensor)
+        except CheckpointError as error:
+            raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from None
+        key = identity(tensor)
+        first, _ = self._seen.setdefault(key, (path, tensor))
+        if first is not path:
+            self._emit(Node(path, "tie", value=self._encode(path, list(first))))
+            return
+        if not shards.peers and key in self._replicas:
+            shards = shards._replace(peers=self._replicas[key])
+        self._emit(Node(path, "tensor", DTYPE_NAMES[shards.dtype], shards.shape), shards)
+
+    def _add_value(self, path: Path, value: Any) -> None:
+        data = self._encode(path, value)
+        if len(data) <= _MAX_INLINE_BYTES:
+            self._emit(Node(path, "value", value=data))
+        else:
+            self._emit(Node(path, "blob", "uint8", (len(data),)), whole_shards(tensor_of(data)))
+
+    def _encode(self, path: Path, value: Any) -> bytes:
+        try:
+            data = self._encoder.encode(value)
+        except CheckpointError as error:
+            raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from error.__cause__
+        if self._encoder.untrusted:
+            self.untrusted[dotted(path)] = list(self._encoder.untrusted)
+            self._encoder.untrusted.clear()
+        return data
+
+    def _emit(self, node: Node, shards: Shards | None = None) -> None:
+        self.nodes.append(node)
+        self.shards.append(shards)
+
+
+def _is_weights(value: Any) -> bool:
+    return type(value) is OrderedDict and hasattr(value, "_metadata")
+
+
+def _contents(value: Any, path: Path, depth: int) -> int:
+    if isinstance(value, torch.Tensor):
+        return _SPANS_RANKS if is_sharded(value) else _HAS_TENSORS if is_dense(value) else _PLAIN
+    if not isinstance(value, dict | list | tuple):
+        return _PLAIN
+    if type(value) is Union or _is_weights(value):
+        return _SPANS_RANKS
+    if depth >= MAX_PATH_LENGTH:
+        raise too_deep(path)
+    found = _PLAIN
+    for child in value.values() if isinstance(value, dict) else value:
+        if type(child) not in (int, float, str):
+            found = max(found, _contents(child, path, depth + 1))
+            if found == _SPANS_RANKS:
+                break
+    return found
+
+
+def too_deep(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{dotted(path[:4])} contains itself, or is nested more than {MAX_PATH_LENGTH} deep. Flatten it."
+    )

@@ -1,0 +1,81 @@
+"""An optimizer's state, keyed by parameter name. Its keys are discovered, and it never takes a step."""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from sharded_ckpt.adapters.flatten import Union
+from sharded_ckpt.adapters.optimizer_access import OptimizerAccess, State
+from sharded_ckpt.adapters.parameters import Named, ParameterNames
+from sharded_ckpt.adapters.shards import Peers, StandIn
+from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
+from sharded_ckpt.errors import CheckpointError
+
+# Hosts' wrappers, which only pass calls on to `.optimizer`.
+_PROXIES = [
+    ("accelerate.optimizer", "AcceleratedOptimizer"),
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer"),
+    ("lightning.fabric.wrappers", "_FabricOptimizer"),
+    ("lightning_fabric.wrappers", "_FabricOptimizer"),
+]
+_ACCESS: list[tuple[str, str, Callable[[Any], OptimizerAccess]]] = [
+    ("torch.optim", "Optimizer", OptimizerAccess),
+]
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def access_to(value: Any) -> OptimizerAccess | None:
+    """None if this is not an optimizer."""
+    while any(_is_a(value, *proxy) for proxy in _PROXIES):
+        value = value.optimizer
+    return next((access(value) for module, name, access in _ACCESS if _is_a(value, module, name)), None)
+
+
+def named_groups(access: OptimizerAccess, names: ParameterNames) -> list[list[tuple[torch.Tensor, list[Named]]]]:
+    """For each group, the tensors that it updates, each with the parameters within it."""
+    groups = access.tensors()
+    named = iter(names.of([tensor for group in groups for tensor in group]))
+    return [[(tensor, next(named)) for tensor in group] for group in groups]
+
+
+def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hashable, Peers]) -> Union:
+    contents = access.contents()
+    groups = named_groups(access, names)
+    state = Union()
+    for (tensor, parts), live in zip((pair for group in groups for pair in group), contents.states, strict=True):
+        for part in parts if live else ():
+            state[part.names[0]] = Union(live) if part.flat is None else _cut(tensor, part, live)
+        # State that is computed from equal gradients is equal too. Counters are compared instead: they cost nothing.
+        if replicas and not is_sharded(tensor) and (peers := replicas.get(identity(tensor))):
+            replicas.update({identity(each): peers for each in live.values() if is_dense(each) and each.ndim})
+    param_groups = [
+        {**settings, "params": [part.names[0] for _, parts in group for part in parts]}
+        for settings, group in zip(contents.groups, groups, strict=True)
+    ]
+    return Union(state=state, param_groups=param_groups, **contents.extra)
+
+
+def _cut(flat: torch.Tensor, part: Named, live: State) -> Union:
+    """One parameter's share of a flat buffer's state."""
+    assert part.flat is not None
+    share = Union()
+    for key, value in live.items():
+        if not isinstance(value, torch.Tensor | list | tuple | dict):
+            share[key] = value
+        elif isinstance(value, torch.Tensor) and value.ndim == 0:
+            share[key] = value.clone()  # or it would be stored as tied, and come back as one counter for all
+        elif isinstance(value, torch.Tensor) and value.shape == flat.shape and value.is_floating_point():
+            share[key] = StandIn(part.flat.cut(value))
+        else:
+            raise CheckpointError(
+                f"the optimizer's {key!r} for {part.names[0]} is not one float for each element of a flat shard "
+                "(it is factored or quantised), so it cannot be resharded. Use an element-wise optimizer such as "
+                "AdamW, or a layout that keeps parameters' shapes, such as DDP or FSDP2."
+            )
+    return share

@@ -1,0 +1,200 @@
+"""Builds an optimizer's state from what was stored, following names and not positions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from sharded_ckpt.adapters import dtensor
+from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
+from sharded_ckpt.adapters.optimizer import named_groups
+from sharded_ckpt.adapters.optimizer_access import Contents, OptimizerAccess, State
+from sharded_ckpt.adapters.parameters import Named, ParameterNames
+from sharded_ckpt.adapters.tensors import is_dense, is_sharded
+from sharded_ckpt.errors import some
+from sharded_ckpt.formats.stored import StoredTensor, map_leaves
+from sharded_ckpt.planning.writes import Path, dotted
+
+# How this process runs the optimizer, which is no part of its state.
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+# Hyperparameters that tell one algorithm from another, whoever implemented it.
+_SIGNATURE = frozenset({"betas", "dampening", "alpha", "rho", "lr_decay", "etas", "beta2_decay", "ns_steps", "lambd"})
+
+
+class OptimizerRestore:
+    """`weights` are the checkpoint's modules, under live names. They show which names were tied, and their dtypes."""
+
+    def __init__(self, path: Path, weights: Sequence[Mapping[str, Any]], filling: Filling) -> None:
+        self._path = path
+        self._filling = filling
+        self._weights = {name: saved for each in weights for name, saved in each.items() if is_saved_tensor(saved)}
+        self._ties: dict[int, list[str]] = {}
+        for name, saved in self._weights.items():
+            self._ties.setdefault(id(saved), []).append(name)
+        self._state: Mapping[Any, Any] = {}
+        self._counters: set[Any] = {"step"}
+
+    def plan(self, access: OptimizerAccess, names: ParameterNames, stored: Any) -> list[int | None]:
+        """Returns the stored group that each live group continues."""
+        filling, path = self._filling, self._path
+        if not isinstance(stored, Mapping) or not {"state", "param_groups"} <= stored.keys():
+            filling.problem(path, "is an optimizer here, but not in the checkpoint. Check the key.")
+            return []
+        self._state = filling.rename_keys(path, stored["state"])
+        saved_groups = stored["param_groups"]
+        group_of = {filling.renamed(name): n for n, group in enumerate(saved_groups) for name in group["params"]}
+        if not names.has_modules and not all(str(name).startswith("#") for name in group_of):
+            parts = [part for group in named_groups(access, names) for _, each in group for part in each]
+            if any(part.names[0].startswith("#") for part in parts):
+                filling.problem(path, "is stored by parameter name. Add its model to the state, to supply the names.")
+                return []
+        self._find_counters()
+
+        live = access.contents()
+        existing = iter(live.states)
+        states, settings, order, found, missing = [], [], [], set(), []
+        for group, live_settings in zip(named_groups(access, names), live.groups, strict=True):
+            sources = []
+            for tensor, parts in group:
+                keys = [self._stored_name(part, group_of) for part in parts]
+                found.update(keys)
+                sources += [group_of[key] for key in keys if key in group_of]
+                if tensor.requires_grad:
+                    missing += [part.names[0] for part, key in zip(parts, keys, strict=True) if key is None]
+                current = next(existing)
+                states.append(self._build(tensor, parts, keys, current) if access.keeps_state_for(tensor) else {})
+            order.append(sources[0] if sources else None)
+            settings.append(self._settings(live_settings, [saved_groups[n] for n in dict.fromkeys(sources)]))
+        filling.compare_names((*path, "state"), missing, [name for name in self._state if name not in found])
+        extra = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
+        contents = Contents(settings, states, live.extra | filling.materialize(extra))
+        filling.after.append(lambda: access.install(contents))
+        return order
+
+    def _stored_name(self, part: Named, group_of: Mapping[Any, int]) -> str | None:
+        tied = (other for name in part.names if name in self._weights for other in self._ties[id(self._weights[name])])
+        return next(
+            (name for each in (part.names, tied) for name in each if name in group_of or name in self._state), None
+        )
+
+    def _find_counters(self) -> None:
+        """Keys that hold one number for a whole parameter. A scalar parameter alone would not show which they are."""
+        for state in self._state.values():
+            tensors = {key: value for key, value in state.items() if is_saved_tensor(value)}
+            if any(value.shape for value in tensors.values()):
+                self._counters.update(key for key, value in tensors.items() if not value.shape)
+
+    def _settings(self, live: dict[str, Any], sources: list[Mapping[str, Any]]) -> dict[str, Any]:
+        if not sources:
+            return live
+        saved, *others = [
+            {key: value for key, value in source.items() if key not in ("params", "param_names", *_IMPLEMENTATION)}
+            for source in sources
+        ]
+        if (_SIGNATURE & saved.keys()) != (_SIGNATURE & live.keys()):
+            self._filling.problem(
+                self._path,
+                f"is another kind of optimizer than the stored one, whose settings are {some(saved, 12)}. "
+                "Use the same kind, or leave the optimizer out of the load.",
+            )
+        if any(other != saved for other in others):
+            self._filling.problem(
+                self._path,
+                "has a group whose parameters were saved in groups with different settings. Group them as they were.",
+            )
+        for key, value in saved.items():
+            if isinstance(value, StoredTensor):
+                saved[key] = self._filling.fresh(value, getattr(live.get(key), "device", "cpu"))
+        return {**live, **self._filling.materialize(saved)}
+
+    def _build(self, tensor: torch.Tensor, parts: list[Named], keys: list[str | None], current: State) -> State:
+        saved = [self._state.get(key) or {} for key in keys]
+        if parts[0].flat is not None:
+            return self._build_flat(tensor, parts, saved, current) if tensor.numel() else {}
+        path = (*self._path, "state", parts[0].names[0])
+        if "variance" in saved[0] and tensor.ndim > 1 and tensor.shape == saved[0]["variance"].shape:
+            self._refuse_unfactored(path)
+        state = {}
+        for key, value in saved[0].items():
+            if is_saved_tensor(value) and key not in self._counters:
+                dtype = self._dtype(value, tensor, keys[0], current.get(key))
+                state[key] = _allocate(tensor, tuple(value.shape), dtype, current.get(key))
+                self._filling.fill((*path, key), state[key], value, trained=True)
+            else:
+                state[key] = self._copy(value)
+        return state
+
+    def _build_flat(self, flat: torch.Tensor, parts: list[Named], saved: list[State], current: State) -> State:
+        state: State = {}
+        counters: dict[Any, list[Any]] = {}
+        for part, each in zip(parts, saved, strict=True):
+            assert part.flat is not None
+            for key, value in each.items():
+                path = (*self._path, "state", part.names[0], key)
+                if key in self._counters or not (is_saved_tensor(value) or type(value) in (list, tuple, dict)):
+                    counters.setdefault(key, []).append(self._copy(value))
+                elif is_saved_tensor(value) and tuple(value.shape) == part.flat.shape:
+                    if key not in state:
+                        dtype = self._dtype(value, flat, part.names[0], current.get(key))
+                        state[key] = _allocate(flat, tuple(flat.shape), dtype, current.get(key))
+                        self._filling.before.append(state[key].zero_)  # padding, and parameters with no state
+                    self._filling.fill_shards(path, part.flat.cut(state[key]), value, trained=True)
+                else:
+                    self._filling.problem(
+                        path,
+                        "is not shaped like its parameter (it is factored or quantised), and a flat shard cannot "
+                        "hold it. Resume under a layout that keeps parameters' shapes, such as DDP or FSDP2.",
+                    )
+        stateless = [part.names[0] for part, each in zip(parts, saved, strict=True) if not each]
+        if stateless and any(saved):
+            self._filling.findings.notes.append(
+                f"{some(stateless)} had no optimizer state, but share a flat buffer with parameters that do, and start "
+                "from zeros at their step count"
+            )
+        self._filling.after.append(lambda: state.update(self._agree(counters)))
+        return state
+
+    def _agree(self, counters: dict[Any, list[Any]]) -> State:
+        """A flat buffer has one counter for all of its parameters."""
+        agreed = {}
+        for key, values in counters.items():
+            same = all(value == values[0] for value in values)
+            agreed[key] = values[0] if same else max(values)
+            if not same:
+                self._filling.findings.notes.append(
+                    f"parameters in one flat buffer of {dotted(self._path)} had different values of {key!r}, and all "
+                    f"continue from the largest, {float(agreed[key]):g}"
+                )
+        return agreed
+
+    def _refuse_unfactored(self, path: Path) -> None:
+        self._filling.problem(
+            path,
+            "was saved by Adafactor from a flat shard, where it keeps no row and column factors. "
+            "Resume under a flat layout, such as FSDP1 or ZeRO.",
+        )
+
+    def _copy(self, value: Any) -> Any:
+        """Never shared with another parameter, since optimizers update their state in place."""
+        return map_leaves(value, lambda leaf: self._filling.fresh(leaf) if is_saved_tensor(leaf) else leaf)
+
+    def _dtype(self, saved: Any, tensor: torch.Tensor, name: str | None, current: Any) -> torch.dtype:
+        """State keeps its dtype, unless it only followed a parameter whose dtype has changed."""
+        dtype: torch.dtype = saved.dtype
+        if is_dense(current):
+            return current.dtype
+        weight = self._weights.get(name or "")
+        if dtype.is_floating_point and tensor.is_floating_point() and (weight is None or weight.dtype == dtype):
+            return tensor.dtype
+        return dtype
+
+
+def _allocate(parameter: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, current: Any) -> torch.Tensor:
+    """State that exists is loaded in place, so that a load in mid-run needs no second copy."""
+    if is_dense(current) and current.shape == shape and (not is_sharded(current) or shape == parameter.shape):
+        return current
+    if dtensor.is_dtensor(parameter):
+        return dtensor.allocate_state(parameter, shape, dtype)
+    if shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    return torch.empty(shape, dtype=dtype, device=parameter.device)

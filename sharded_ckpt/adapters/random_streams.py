@@ -1,0 +1,84 @@
+"""Random number generators. A rank gets its own stream back, and a new rank gets one that no other has."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import xxhash
+
+from sharded_ckpt.formats.manifest import RANDOM_STREAMS
+from sharded_ckpt.memory import bytes_of, tensor_of
+
+
+class _Streams:
+    def state_dict(self) -> dict[str, Any]:
+        return {RANDOM_STREAMS: {"rank": _rank(), **self._get()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        streams = state[RANDOM_STREAMS]
+        if streams["rank"] == _rank():
+            self._set(streams)
+        else:
+            self._seed(xxhash.xxh32_intdigest(streams["torch"]) ^ _rank())
+
+    def _get(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _set(self, streams: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _seed(self, seed: int) -> None:
+        raise NotImplementedError
+
+
+class GeneratorStream(_Streams):
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def _get(self) -> dict[str, Any]:
+        return {"torch": _packed(self._generator.get_state())}
+
+    def _set(self, streams: dict[str, Any]) -> None:
+        self._generator.set_state(tensor_of(streams["torch"]))
+
+    def _seed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+
+
+class GlobalStreams(_Streams):
+    """Python's, NumPy's and torch's global generators, and that of this rank's accelerator."""
+
+    def _get(self) -> dict[str, Any]:
+        streams = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": _packed(torch.get_rng_state())}
+        kind = _accelerator()
+        # Asking a device that is not in use would create a context on it.
+        if kind and getattr(torch.get_device_module(kind), "is_initialized", lambda: True)():
+            streams[kind] = _packed(torch.get_device_module(kind).get_rng_state())
+        return streams
+
+    def _set(self, streams: dict[str, Any]) -> None:
+        random.setstate(streams["python"])
+        np.random.set_state(streams["numpy"])
+        torch.set_rng_state(tensor_of(streams["torch"]))
+        if (kind := _accelerator()) in streams:
+            torch.get_device_module(kind).set_rng_state(tensor_of(streams[kind]))
+
+    def _seed(self, seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+
+
+def _accelerator() -> str:
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return "" if device is None else device.type
+
+
+def _packed(state: torch.Tensor) -> bytes:
+    return bytes(bytes_of(state))
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

@@ -1,0 +1,125 @@
+"""Pairs the live state with a stored tree, and hands each pair to its adapter."""
+
+import functools
+import operator
+from collections import OrderedDict
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from sharded_ckpt.adapters import module, optimizer, scheduler
+from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
+from sharded_ckpt.adapters.optimizer_restore import OptimizerRestore
+from sharded_ckpt.adapters.state import LiveState, children, stateful
+from sharded_ckpt.adapters.tensors import is_dense, is_sharded
+from sharded_ckpt.planning.writes import Path
+
+# A small tensor in an object's state may be a constant that others share, so only large ones are loaded in place.
+_IN_PLACE_BYTES = 2**16
+
+
+class Restore:
+    def __init__(self, live: LiveState, filling: Filling) -> None:
+        self._live = live
+        self._filling = filling
+        self._holders = {path[:length] for path in live.leaves for length in range(len(path))}
+        self._stored_objects: dict[Path, Any] = {}
+        # By the id of an optimizer's first group: the stored group that each live one continues.
+        self._group_orders: dict[int, list[int | None]] = {}
+
+    def plan(self, tree: Mapping[Any, Any]) -> None:
+        state = self._live.state
+        for key in state:
+            self._filling.findings.unexpected[key] = []
+            if key in tree:
+                self._pair((key,), state, tree[key])
+            else:
+                self._filling.findings.missing.append(str(key))
+        # Modules, then the optimizers that are named after them, then the schedulers that follow those.
+        others = dict(self._stored_objects)
+        weights = []
+        for path, model in self._live.models.items():
+            if path in others:
+                stored = others.pop(path)
+                module.restore(model, path, stored, self._filling)
+                weights += [self._filling.rename_keys(path, stored)] if isinstance(stored, Mapping) else []
+        for path in list(others):
+            if (access := optimizer.access_to(self._live.objects[path])) is not None:
+                self.plan_optimizer(path, access, others.pop(path), weights)
+        for path, stored in others.items():
+            target = stateful(self._live.objects[path])
+            loaded = self._rebuild(path, target.state_dict(), self.in_live_group_order(target, stored))
+            self._filling.after.append(functools.partial(target.load_state_dict, loaded))
+
+    def plan_optimizer(self, path: Path, access: Any, stored: Any, weights: list[Mapping[str, Any]]) -> None:
+        order = OptimizerRestore(path, weights, self._filling).plan(access, self._live.names, stored)
+        self._group_orders[id(access.optimizer.param_groups[0])] = order
+
+    def in_live_group_order(self, target: Any, stored: Any) -> Any:
+        """A scheduler's stored state, arranged as its optimizer's groups are now."""
+        groups = getattr(scheduler.optimizer_of(target), "param_groups", None)
+        return scheduler.follow_groups(stored, self._group_orders.get(id(groups[0]), [])) if groups else stored
+
+    def _pair(self, path: Path, parent: Any, stored: Any) -> None:
+        filling, live = self._filling, parent[path[-1]]
+        if path in self._live.objects:
+            self._stored_objects[path] = stored
+        elif path in self._live.leaves:
+            filling.fill(path, live, stored, trained=isinstance(live, torch.nn.Parameter))
+        elif path in self._holders:
+            self._pair_children(path, live, stored)
+        else:
+            self._replace(path, filling.materialize(stored))
+
+    def _pair_children(self, path: Path, live: Any, stored: Any) -> None:
+        items = children(stored)
+        if items is None or isinstance(live, dict) != isinstance(stored, dict):
+            kind = "tensor" if is_saved_tensor(stored) else type(stored).__name__
+            self._filling.problem(
+                path, f"is a {type(live).__name__} here, but a {kind} in the checkpoint. Check the key."
+            )
+            return
+        saved = self._filling.rename_keys(path, dict(items))
+        keys = dict(children(live) or ())
+        self._filling.compare_names(path, [k for k in keys if k not in saved], [k for k in saved if k not in keys])
+        for key in keys:
+            if key in saved:
+                self._pair((*path, key), live, saved[key])
+
+    def _replace(self, path: Path, value: Any) -> None:
+        if not isinstance(self._live.state, MutableMapping):
+            self._filling.problem(path, "is a plain value, which is replaced in the state. Pass a mutable dict.")
+        self._filling.after.append(lambda: _assign(self._live.state, path, value))
+
+    def _rebuild(self, path: Path, live: Any, stored: Any) -> Any:
+        """The argument for an object's `load_state_dict`: the stored structure, on the live tensors' layout."""
+        if is_saved_tensor(stored) and is_dense(live):
+            if is_sharded(live) or self._fits_in_place(live, stored):
+                self._filling.fill(path, live, stored)
+                return live
+            return self._filling.fresh(stored, "cpu" if live.is_meta else live.device)
+        counterparts = dict(children(live) or ())
+        if type(stored) not in (dict, OrderedDict, list, tuple) or not counterparts:
+            return self._filling.materialize(stored)
+        items = [(k, self._rebuild((*path, k), counterparts.get(k), child)) for k, child in children(stored) or ()]
+        if not isinstance(stored, dict):
+            return type(stored)(child for _, child in items)
+        rebuilt = stored.copy()
+        rebuilt.update(items)
+        if isinstance(stored, OrderedDict):
+            vars(rebuilt).update(vars(stored))
+        return rebuilt
+
+    def _fits_in_place(self, live: torch.Tensor, stored: Any) -> bool:
+        alike = live.shape == stored.shape and live.dtype == stored.dtype and live.is_contiguous() and not live.is_meta
+        return alike and live.nbytes >= _IN_PLACE_BYTES and not self._filling.is_claimed(live)
+
+
+def _assign(root: Any, path: Path, value: Any) -> None:
+    parent = functools.reduce(operator.getitem, path[:-1], root)
+    if isinstance(parent, tuple):
+        items = [value if index == path[-1] else child for index, child in enumerate(parent)]
+        _assign(root, path[:-1], getattr(type(parent), "_make", type(parent))(items))
+    else:
+        parent[path[-1]] = value

@@ -1,0 +1,102 @@
+"""This rank's part of a tensor, whichever library laid it out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.memory import copy_values
+from sharded_ckpt.planning.boxes import Box, Shape, flat_range_boxes, whole
+
+Peers = tuple[int, ...]
+
+
+class Shards(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    boxes: tuple[Box, ...]  # none is empty
+    views: tuple[torch.Tensor, ...]  # of the live memory, one for each box
+    peers: Peers  # the global ranks known to hold this same tensor between them; empty if nothing is known
+
+    def copy_from(self, source: torch.Tensor) -> None:
+        """Take this rank's boxes from a whole tensor."""
+        for box, view in zip(self.boxes, self.views, strict=True):
+            copy_values(view, source.detach()[box.slices()])
+
+
+def whole_shards(tensor: torch.Tensor, peers: Peers = ()) -> Shards:
+    shape = tuple(tensor.shape)
+    if not tensor.numel():
+        return Shards(shape, tensor.dtype, (), (), peers)
+    return Shards(shape, tensor.dtype, (whole(shape),), (tensor.detach() if tensor.requires_grad else tensor,), peers)
+
+
+class FlatRange(NamedTuple):
+    """Elements `start:stop` of a flattened parameter, which lie at `offset` in a rank's flat buffer."""
+
+    shape: Shape
+    start: int
+    stop: int
+    offset: int
+    peers: Peers
+    dimension_order: Shape | None = None  # outermost first, if it was not flattened in row-major order
+
+    def cut(self, flat: torch.Tensor) -> Shards:
+        order = self.dimension_order or tuple(range(len(self.shape)))
+        back = [order.index(dim) for dim in range(len(order))]
+        boxes, views = [], []
+        flat, position = flat.detach(), self.offset
+        for box in flat_range_boxes(tuple(self.shape[dim] for dim in order), self.start, self.stop):
+            boxes.append(Box(tuple(box.offset[dim] for dim in back), tuple(box.size[dim] for dim in back)))
+            views.append(flat[position : position + box.volume].view(box.size).permute(back))
+            position += box.volume
+        return Shards(self.shape, flat.dtype, tuple(boxes), tuple(views), self.peers)
+
+
+class StandIn(torch.Tensor):
+    """Looks like a whole parameter that exists only in shards, so that `state_dict` and its hooks run with no gather.
+
+    `mirrors` are other copies of the same values that a load must also fill, such as bf16 weights beside fp32 masters.
+    """
+
+    shards: Shards
+    mirrors: Sequence[Shards]
+
+    @staticmethod
+    def __new__(cls, shards: Shards, mirrors: Sequence[Shards] = ()) -> "StandIn":
+        stand_in = torch.Tensor._make_wrapper_subclass(
+            cls, shards.shape, dtype=shards.dtype, device=torch.device("cpu")
+        )
+        stand_in.shards, stand_in.mirrors = shards, mirrors
+        return stand_in
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StandIn(shape={list(self.shape)}, dtype={self.dtype})"
+
+    def local_shards(self) -> tuple[torch.Tensor, ...]:
+        return self.shards.views
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        aten, target = torch.ops.aten, args[0]
+        if func in (aten.detach.default, aten.alias.default):
+            return StandIn(target.shards, target.mirrors)
+        if func in (aten.clone.default, aten._to_copy.default):
+            dtype = (kwargs or {}).get("dtype") or target.dtype
+            views = tuple(view.to(dtype, copy=True) for view in target.shards.views)
+            return StandIn(target.shards._replace(dtype=dtype, views=views))
+        if func is aten.copy_.default and isinstance(target, StandIn):
+            source = args[1]
+            if not isinstance(source, StandIn):
+                for shards in (target.shards, *target.mirrors):
+                    shards.copy_from(source)
+                return target
+            if source.shards is target.shards:
+                return target
+        raise CheckpointError(
+            f"a state_dict hook called {func} on a parameter that exists only in shards. Hooks may drop, rename, "
+            "clone or cast such a parameter; compute anything else outside the checkpoint."
+        )

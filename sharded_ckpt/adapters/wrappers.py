@@ -1,0 +1,63 @@
+"""Finds the plain model under any nesting of wrappers. They are known by type, never by attribute name."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from sharded_ckpt.adapters.model import Model
+from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
+
+
+def _peel_ddp(ddp: Any, model: Model) -> nn.Module:
+    peers = tuple(dist.get_process_group_ranks(ddp.process_group))
+    for name, parameter in ddp.module.named_parameters():
+        # DDP keeps equal only what it reduces gradients for.
+        if name not in ddp.parameters_to_ignore and is_dense(parameter) and not is_sharded(parameter):
+            model.replicas[identity(parameter)] = peers
+    inner: nn.Module = ddp.module
+    return inner
+
+
+def _child(name: str) -> Callable[[Any, Model], nn.Module]:
+    return lambda wrapper, _: getattr(wrapper, name)
+
+
+# Module, class, and how to get inside. A library that is not imported cannot have wrapped anything.
+_WRAPPERS: list[tuple[str, str, Callable[[Any, Model], nn.Module]]] = [
+    ("torch.nn.parallel", "DistributedDataParallel", _peel_ddp),
+    ("torch.nn.parallel", "DataParallel", _child("module")),
+    ("torch._dynamo.eval_frame", "OptimizedModule", _child("_orig_mod")),
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        _child("_checkpoint_wrapped_module"),
+    ),
+    ("lightning.fabric.wrappers", "_FabricModule", _child("_forward_module")),
+    ("lightning_fabric.wrappers", "_FabricModule", _child("_forward_module")),
+]
+
+
+def unwrap(root: nn.Module) -> Model:
+    model = Model(root)
+    known = [(getattr(sys.modules[module], name), peel) for module, name, peel in _WRAPPERS if module in sys.modules]
+    kinds = tuple(kind for kind, _ in known)
+    plain_of: dict[nn.Module, nn.Module] = {}
+
+    def visit(module: nn.Module) -> nn.Module:
+        if module in plain_of:
+            return plain_of[module]
+        if isinstance(module, kinds):
+            peel = next(peel for kind, peel in known if isinstance(module, kind))
+            plain_of[module] = visit(peel(module, model))
+            return plain_of[module]
+        plain_of[module] = module
+        for name, child in module._modules.items():
+            if child is not None and (plain := visit(child)) is not child:
+                model.edits.append((module._modules, name, plain))
+        return module
+
+    model.module = visit(root)
+    return model

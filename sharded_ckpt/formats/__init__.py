@@ -1,0 +1,1 @@
+"""Stored files <-> a tree of plain values and `StoredTensor`s."""

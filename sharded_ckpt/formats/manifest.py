@@ -1,0 +1,159 @@
+"""`sharded_ckpt.json`: its schema, its encoding, and the names of the files around it. See docs/format.md."""
+
+import re
+from typing import Annotated, Literal
+
+import msgspec
+import xxhash
+
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.storage.base import Folder
+
+MANIFEST = "sharded_ckpt.json"
+FORMAT_VERSION = 1
+KNOWN_FEATURES: frozenset[str] = frozenset()
+# A rank keeps its own value under this key at any world size, so that no two ranks share a random stream.
+RANDOM_STREAMS = "__random_streams__"
+
+MAX_MANIFEST_BYTES = 2**30
+MAX_PATH_LENGTH = 100
+MAX_DIMENSIONS = 64
+
+# Every file of a save starts with the save's ID, which is how we tell our files from the user's.
+_OUR_FILE = re.compile(r"sharded-([0-9a-f]{16})-(?:claim-[0-9]+|rank-[0-9]+\.safetensors)")
+_SEAL = b',"checksum":"%s"}\n'
+_SEAL_LENGTH = len(_SEAL % bytes(16))
+_HEAD = re.compile(rb'\{"format_version":1,"save_id":"([0-9a-f]{16})","order":([0-9]{1,19}),')
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Counts = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+Kind = Literal["tensor", "tie", "value", "blob", "dict", "ordered", "list", "tuple", "union", "module"]
+
+
+class NewerFormat(CheckpointError):
+    pass
+
+
+class File(msgspec.Struct, gc=False):
+    name: str
+    rank: Count
+    host: str
+    size: Count
+    block_size: Annotated[int, msgspec.Meta(ge=4096, le=2**26)]
+    checksum: Digest  # of the file's table of block checksums
+
+
+class Version(msgspec.Struct, array_like=True, gc=False):
+    ranks: tuple[tuple[Count, Count], ...]
+    boxes: tuple[tuple[Count, Counts, Counts], ...]  # writer, offset, size
+
+
+class Entry(msgspec.Struct, omit_defaults=True, gc=False):
+    path: Annotated[tuple[str | int, ...], msgspec.Meta(min_length=1, max_length=MAX_PATH_LENGTH)]
+    kind: Kind
+    layout: Count
+    dtype: str | None = None
+    shape: Counts | None = None
+    value: msgspec.Raw = msgspec.Raw()
+
+
+class Manifest(msgspec.Struct):
+    format_version: int
+    save_id: Digest
+    order: Count
+    requires: list[str]
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+    files: list[File]
+    layouts: list[Annotated[tuple[Version, ...], msgspec.Meta(min_length=1)]]
+    entries: list[Entry]
+
+
+class _Preamble(msgspec.Struct):
+    """The fields that every future version keeps."""
+
+    format_version: int
+    requires: list[str] = []
+
+
+def data_file_name(save_id: str, rank: int) -> str:
+    return f"sharded-{save_id}-rank-{rank:05d}.safetensors"
+
+
+def claim_name(save_id: str, rank: int) -> str:
+    return f"sharded-{save_id}-claim-{rank}"
+
+
+def claimant(name: str) -> int | None:
+    """The rank that made a claim; None if this file is not one."""
+    _, found, rank = name.rpartition("-claim-")
+    return int(rank) if found and save_id_of(name) else None
+
+
+def save_id_of(name: str) -> str | None:
+    """The save that a file belongs to; None if it is not ours."""
+    match = _OUR_FILE.fullmatch(name)
+    return match[1] if match else None
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = msgspec.json.encode(manifest)[:-1]
+    return body + _SEAL % xxhash.xxh3_64_hexdigest(body).encode()
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    """Parse and check a manifest. The version comes first, since a newer one may be sealed differently."""
+    try:
+        preamble = msgspec.json.decode(data, type=_Preamble)
+        unknown = sorted(set(preamble.requires) - KNOWN_FEATURES)
+        if preamble.format_version > FORMAT_VERSION or unknown:
+            needs = f"the features {unknown}" if unknown else f"format version {preamble.format_version}"
+            raise NewerFormat(
+                f"{where} was written by a newer sharded-ckpt: it needs {needs}, and this one reads format version "
+                f"{FORMAT_VERSION}. Upgrade with `pip install --upgrade sharded-ckpt`."
+            )
+        if data[-_SEAL_LENGTH:] != _SEAL % xxhash.xxh3_64_hexdigest(memoryview(data)[:-_SEAL_LENGTH]).encode():
+            raise ValueError("its checksum does not match")
+        manifest = msgspec.json.decode(data, type=Manifest)
+        _check_references(manifest)
+    except (ValueError, RecursionError) as error:
+        raise damaged(where, str(error)) from error
+    return manifest
+
+
+def damaged(where: str, cause: str) -> CheckpointError:
+    return CheckpointError(f"{where} is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint.")
+
+
+def read_bytes(folder: Folder) -> bytes | None:
+    data = folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)
+    if data is not None and len(data) > MAX_MANIFEST_BYTES:
+        raise damaged(folder / MANIFEST, f"it is larger than {MAX_MANIFEST_BYTES} bytes")
+    return data
+
+
+def peek(folder: Folder) -> tuple[int, str] | None:
+    """A checkpoint's order and save ID from the first bytes of its manifest, unverified; None if it has none."""
+    match = _HEAD.match(folder.read(MANIFEST, 128) or b"")
+    return (int(match[2]), match[1].decode()) if match else None
+
+
+def _check_references(manifest: Manifest) -> None:
+    if manifest.format_version < 1:
+        raise ValueError(f"there is no format version {manifest.format_version}")
+    for file in manifest.files:
+        if file.name != data_file_name(manifest.save_id, file.rank):
+            raise ValueError(f"{file.name!r} is not the name of one of its data files")
+    writers = {file.rank for file in manifest.files}
+    dimensions = []
+    for layout in manifest.layouts:
+        boxes = [box for version in layout for box in version.boxes]
+        if any(writer not in writers for writer, _, _ in boxes):
+            raise ValueError("a box lies in a file that it does not list")
+        dimensions.append({len(counts) for _, offset, size in boxes for counts in (offset, size)})
+    for entry in manifest.entries:
+        if entry.layout >= len(manifest.layouts):
+            raise ValueError(f"{entry.path} refers to a layout that it does not list")
+        has_data = entry.kind in ("tensor", "blob")
+        if has_data and (entry.dtype is None or entry.shape is None or dimensions[entry.layout] - {len(entry.shape)}):
+            raise ValueError(f"{entry.path} has no dtype, or a shape that does not fit its boxes")

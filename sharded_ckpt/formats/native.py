@@ -1,0 +1,182 @@
+"""Our own format as a `Source`: from the manifest's entries to the tree that one rank should get."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.formats import manifest, values
+from sharded_ckpt.formats.datafile import CheckedFile, path_name
+from sharded_ckpt.formats.manifest import RANDOM_STREAMS, Entry
+from sharded_ckpt.formats.stored import FileFacts, Source, StoredTensor, View
+from sharded_ckpt.memory import bytes_of, dtype_named
+from sharded_ckpt.planning.boxes import Box
+from sharded_ckpt.planning.writes import Path, dotted
+from sharded_ckpt.storage.base import Folder
+
+
+class NativeSource(Source):
+    world_size: int
+
+    def __init__(self, data: bytes, where: str) -> None:
+        self._data = data
+        self.where = where
+        self.manifest = manifest.decode(data, where)
+        self.world_size = self.manifest.world_size
+        self.records = {file.name: file for file in self.manifest.files}
+        self.files = {
+            file.name: FileFacts(file.size, f"rank {file.rank} on host {file.host}") for file in self.manifest.files
+        }
+        self._file_of_rank = {file.rank: file for file in self.manifest.files}
+        self._boxes: dict[tuple[int, int], tuple[list[Box], list[str], int]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeSource, (self._data, self.where)
+
+    def entries(self) -> list[Any]:
+        return list(dict.fromkeys(entry.path[0] for entry in self.manifest.entries if len(entry.path) == 1))
+
+    def tree(self, view: View) -> dict[Any, Any]:
+        return _TreeBuilder(self, view).build()
+
+    def open(self, folder: Folder, name: str) -> CheckedFile:
+        return CheckedFile(folder, self.records[name])
+
+    def tensor(self, number: int, version: int) -> StoredTensor:
+        """One version of the entry with this number, which is a tensor or a blob."""
+        entry = self.manifest.entries[number]
+        assert entry.dtype is not None and entry.shape is not None
+        if (entry.layout, version) not in self._boxes:
+            listed = self.manifest.layouts[entry.layout][version].boxes
+            boxes = [Box(offset, size) for _, offset, size in listed]
+            files = [self._file_of_rank[writer] for writer, _, _ in listed]
+            widest = min((file.size // max(box.volume, 1) for file, box in zip(files, boxes, strict=True)), default=16)
+            self._boxes[entry.layout, version] = boxes, [file.name for file in files], widest
+        boxes, names, widest = self._boxes[entry.layout, version]
+        dtype = dtype_named(entry.dtype)
+        if dtype.itemsize > widest:
+            raise manifest.damaged(self.where, f"{dotted(entry.path)} is larger than its file")
+        order = number - (dtype.itemsize << 32)
+        return StoredTensor(dotted(entry.path), dtype, entry.shape, boxes, names, path_name(entry.path), order)
+
+
+class _TreeBuilder:
+    """A rank gets its own version of each entry at the saved world size, and otherwise the lowest rank's."""
+
+    def __init__(self, source: NativeSource, view: View) -> None:
+        self._source = source
+        self._view = view
+        self._entries = source.manifest.entries
+        self._same_size = view.world_size == source.world_size
+        self._at: defaultdict[Path, list[int]] = defaultdict(list)
+        self._children: defaultdict[Path, dict[str | int, None]] = defaultdict(dict)
+        for number, entry in enumerate(self._entries):
+            self._at[entry.path].append(number)
+            self._children[entry.path[:-1]][entry.path[-1]] = None
+        self._versions: dict[tuple[int, int], int | None] = {}
+        self._tensors: dict[tuple[int, int], StoredTensor] = {}
+        self._blobs: dict[Path, bytes] = {}
+
+    def build(self) -> dict[Any, Any]:
+        keys = [key for key in self._children[()] if self._view.entries is None or key in self._view.entries]
+        if any(entry.kind == "blob" for entry in self._entries):
+            self._read_blobs(set(keys))
+        return {key: self._node((key,)) for key in keys}
+
+    def _read_blobs(self, keys: set[str | int]) -> None:
+        paths = dict.fromkeys(entry.path for entry in self._entries if entry.kind == "blob" and entry.path[0] in keys)
+        chosen = {path: self._choose(path)[:2] for path in paths}
+        wanted = {path: each for path, each in chosen.items() if self._entries[each[0]].kind == "blob"}
+        stored = [self._tensor(*each, borrowed=False) for each in wanted.values()]
+        for path, data in zip(wanted, self._view.read_whole(stored), strict=True):
+            self._blobs[path] = bytes(bytes_of(data))
+
+    def _choose(self, path: Path) -> tuple[int, int, bool]:
+        """The entry and version for this rank, and whether it stands in for a value that was each rank's own."""
+        numbers = self._at.get(path)
+        if not numbers:
+            raise manifest.damaged(self._source.where, f"it has no entry for {dotted(path)}")
+        if not self._varies(numbers):
+            return numbers[0], 0, False
+        keeps_rank = self._same_size or path[-1] == RANDOM_STREAMS
+        for rank in (self._view.rank, 0) if keeps_rank else (0,):
+            for number in numbers:
+                if (version := self._version_of(rank, self._entries[number].layout)) is not None:
+                    own = self._same_size and rank == self._view.rank
+                    return number, version, not own
+        return numbers[0], 0, True
+
+    def _varies(self, numbers: list[int]) -> bool:
+        return len(numbers) > 1 or len(self._source.manifest.layouts[self._entries[numbers[0]].layout]) > 1
+
+    def _version_of(self, rank: int, layout: int) -> int | None:
+        if (rank, layout) not in self._versions:
+            versions = enumerate(self._source.manifest.layouts[layout])
+            holding = (number for number, each in versions if any(low <= rank < high for low, high in each.ranks))
+            self._versions[rank, layout] = next(holding, None)
+        return self._versions[rank, layout]
+
+    def _node(self, path: Path) -> Any:
+        number, version, borrowed = self._choose(path)
+        entry = self._entries[number]
+        if entry.kind == "tie":
+            number, version, borrowed = self._choose(self._tie_target(entry))
+            if self._entries[number].kind != "tensor":
+                raise manifest.damaged(self._source.where, f"{dotted(path)} is tied to something that is no tensor")
+            return self._tensor(number, version, borrowed=borrowed)
+        if entry.kind == "tensor":
+            return self._tensor(number, version, borrowed=borrowed)
+        if entry.kind in ("union", "module"):
+            return self._union(entry)
+        if borrowed and path[-1] != RANDOM_STREAMS:
+            self._view.borrowed.append(dotted(path))
+        value = self._value(path, self._blobs[path] if entry.kind == "blob" else entry.value)
+        if entry.kind in ("value", "blob"):
+            return value
+        with self._well_formed(path):
+            if entry.kind in ("list", "tuple"):
+                items = [self._node((*path, index)) for index in range(value)]
+                return items if entry.kind == "list" else tuple(items)
+            steps = value if all(map(values.is_path_key, value)) else range(len(value))
+            pairs = [(key, self._node((*path, step))) for key, step in zip(value, steps, strict=True)]
+            return dict(pairs) if entry.kind == "dict" else OrderedDict(pairs)
+
+    def _union(self, entry: Entry) -> dict[Any, Any]:
+        children = {key: self._node((*entry.path, key)) for key in self._children[entry.path]}
+        if entry.kind == "union":
+            return children
+        weights = OrderedDict(children)
+        # Pipeline stages hold different submodules, each with its own version numbers.
+        listed = [self._entries[number] for number in self._at[entry.path] if self._entries[number].kind == "module"]
+        with self._well_formed(entry.path):
+            for each in listed:
+                if (metadata := self._value(entry.path, each.value)) is not None:
+                    vars(weights).setdefault("_metadata", OrderedDict()).update(metadata)
+        return weights
+
+    def _tensor(self, number: int, version: int, *, borrowed: bool) -> StoredTensor:
+        if (number, version) not in self._tensors:
+            tensor = self._tensors[number, version] = self._source.tensor(number, version)
+            tensor.per_rank = self._varies(self._at[self._entries[number].path])
+            tensor.borrowed = borrowed
+        return self._tensors[number, version]
+
+    def _tie_target(self, entry: Entry) -> Path:
+        with self._well_formed(entry.path):
+            target = tuple(self._value(entry.path, entry.value))
+            hash(target)
+        return target
+
+    def _value(self, path: Path, data: Any) -> Any:
+        try:
+            return values.decode(data, weights_only=self._view.weights_only)
+        except CheckpointError as error:
+            raise CheckpointError(f"{dotted(path)} cannot be restored: {error}") from error.__cause__
+
+    @contextmanager
+    def _well_formed(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, OverflowError) as error:
+            raise manifest.damaged(self._source.where, f"the entry for {dotted(path)} is malformed") from error

@@ -1,0 +1,1 @@
+"""A load: find, match, read or receive, install."""

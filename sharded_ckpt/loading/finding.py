@@ -1,0 +1,123 @@
+"""Finds the checkpoint at a path, whichever ranks can see it, and tells every rank about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sharded_ckpt.errors import CheckpointError, explain, some
+from sharded_ckpt.formats import manifest
+from sharded_ckpt.formats.native import NativeSource
+from sharded_ckpt.formats.stored import Source
+from sharded_ckpt.notices import warn
+from sharded_ckpt.options import Options
+from sharded_ckpt.ranks.assembly import agree_on_path
+from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.storage.base import Folder
+from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    source: Source
+    folders: Sequence[Folder]  # where this rank may look for its files
+
+
+class _Sighting(NamedTuple):
+    """What one rank sees at the path."""
+
+    save: tuple[int, str] | None = None  # order and ID
+    damage: str = ""
+    kind: str = "missing"
+    begun: bool = False
+
+
+class _Choice(NamedTuple):
+    saves: list[tuple[int, str]]  # newest first
+    holders: list[int]  # of each save's manifest
+    everyone_has_it: bool
+    problem: str = ""
+
+
+def may_look(team: Team, options: Options) -> bool:
+    return team.rank == 0 or options.read_from != "rank0"
+
+
+def find(team: Team, path: PathLike, options: Options) -> Checkpoint:
+    agreed = agree_on_path(team, path)
+    paths = dict.fromkeys([agreed, as_text(path)]) if may_look(team, options) else {}
+    folders = [open_folder(each, options.storage_options) for each in paths]
+    found = find_save(team, agreed, folders)
+    if isinstance(found, str):
+        raise SharedFailure(found)
+    return Checkpoint(agreed, found, folders)
+
+
+def find_save(team: Team, path: str, folders: Sequence[Folder]) -> NativeSource | str:
+    """The save at this path, the same on every rank, or the reason why there is none."""
+    source, sighting = _look(folders[0]) if folders else (None, _Sighting())
+    choice = team.decide(sighting, lambda sightings: _choose(path, sightings))
+    if choice.problem:
+        return choice.problem
+    if choice.everyone_has_it:
+        assert source is not None
+        return source
+    holder = choice.holders[0]
+    if len(choice.saves) > 1:
+        needed = list(source.files) if source is not None and team.rank in choice.holders else None
+        present = [name for folder in folders for name in folder.files()]
+        holder = team.decide((needed, present), lambda reports: _newest_whole(path, choice.holders, reports))
+    shared = team.decide(source if team.rank == holder else None, lambda sources: sources[holder])
+    assert shared is not None
+    return shared
+
+
+def _look(folder: Folder) -> tuple[NativeSource | None, _Sighting]:
+    try:
+        data = manifest.read_bytes(folder)
+        if data is None:
+            return None, _Sighting(kind=folder.kind(), begun=any(map(manifest.save_id_of, folder.files())))
+        source = NativeSource(data, folder / manifest.MANIFEST)
+    except manifest.NewerFormat as error:
+        raise SharedFailure(str(error)) from None
+    except (OSError, CheckpointError) as error:
+        return None, _Sighting(damage=explain(error))
+    return source, _Sighting((source.manifest.order, source.manifest.save_id))
+
+
+def _choose(path: str, sightings: list[_Sighting]) -> _Choice:
+    holder_of: dict[tuple[int, str], int] = {}
+    for rank, sighting in enumerate(sightings):
+        if sighting.save is not None:
+            holder_of.setdefault(sighting.save, rank)
+    damage = next((f"{each.damage} (Seen from rank {rank}.)" for rank, each in enumerate(sightings) if each.damage), "")
+    if holder_of:
+        if damage:
+            warn(f"Using another rank's copy of the manifest. {damage}")
+        saves = sorted(holder_of, reverse=True)
+        return _Choice(saves, [holder_of[save] for save in saves], all(each.save == saves[0] for each in sightings))
+    if damage:
+        problem = damage
+    elif any(each.begun for each in sightings):
+        problem = (
+            f"{path} is an incomplete checkpoint: its save stopped before {manifest.MANIFEST} was written. "
+            "Resume from an earlier one, which sharded_ckpt.latest(folder) finds."
+        )
+    elif any(each.kind != "missing" for each in sightings):
+        problem = (
+            f"{path} is not a checkpoint: it has no {manifest.MANIFEST}. "
+            "If it is a folder of checkpoints, pass sharded_ckpt.latest(folder)."
+        )
+    else:
+        problem = f"{path} does not exist. Check the path, and that its storage is mounted."
+    return _Choice([], [], False, problem)
+
+
+def _newest_whole(path: str, holders: list[int], reports: list[tuple[list[str] | None, list[str]]]) -> int:
+    """Disks disagree after a kill in mid-commit, or when a node comes back with an old save."""
+    present = {name for _, names in reports for name in names}
+    lacking = [sorted(set(reports[holder][0] or ()) - present) for holder in holders]
+    chosen = next((number for number, names in enumerate(lacking) if not names), 0)
+    if chosen:
+        warn(f"The newest save at {path} lacks {some(lacking[0])}, so an older one that is whole is used.")
+    return holders[chosen]

@@ -1,0 +1,176 @@
+"""One load: the stored tree, the ranks' joint check of it against the live state, and the filling."""
+
+import functools
+import time
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sharded_ckpt.adapters.filling import Filling, Findings
+from sharded_ckpt.adapters.restore import Restore
+from sharded_ckpt.adapters.state import LiveState
+from sharded_ckpt.errors import name_ranks, some
+from sharded_ckpt.formats.native import NativeSource
+from sharded_ckpt.formats.stored import View
+from sharded_ckpt.loading.finding import Checkpoint, find
+from sharded_ckpt.loading.schedule import Schedule, read_whole
+from sharded_ckpt.memory import collector_paused
+from sharded_ckpt.notices import log, size_text, warn
+from sharded_ckpt.options import Options
+from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.saving.commit import clock
+from sharded_ckpt.storage.paths import PathLike
+
+_MODIFIED = " Live state has been partly overwritten: do not train on until a load succeeds."
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What a load did, on all ranks together. Names start with their top-level entry."""
+
+    missing: list[str]  # in the state but not in the checkpoint; left as they were
+    unexpected: list[str]  # in the checkpoint but not in the state
+    cast: list[str]  # converted to the live dtype
+    not_carried: list[str]  # sentences on what could not carry over
+    saved_world_size: int | None  # None if another tool's checkpoint does not say
+    bytes: int  # put into tensors
+    seconds: float
+
+
+class Load:
+    """A found checkpoint. Each step takes a team, since a host may spread the steps over several operations."""
+
+    def __init__(self, team: Team, path: PathLike, options: Options) -> None:
+        self._started = time.monotonic()
+        self._options = options
+        self._world_size = team.size
+        self._bytes = 0
+        self._borrowed: list[str] = []
+        self._findings = Findings()
+        with collector_paused():
+            self.checkpoint: Checkpoint = find(team, path, options)
+        if isinstance(self.checkpoint.source, NativeSource):
+            clock.observe(self.checkpoint.source.manifest.order)
+
+    def tree(self, team: Team, entries: Collection[Any] | None, *, as_saved: bool = True) -> dict[Any, Any]:
+        """The stored tree with its tensors unread. Without `as_saved`, per-rank values are rank 0's."""
+        whole = functools.partial(read_whole, team, self.checkpoint, self._options)
+        wanted = None if entries is None else {*entries, *(_ALIASES[key] for key in entries if key in _ALIASES)}
+        view = View(wanted, team.rank, team.size if as_saved else None, self._options.weights_only, whole)
+        with collector_paused():
+            tree = self.checkpoint.source.tree(view)
+        self._borrowed += view.borrowed
+        return tree
+
+    def into(self, team: Team, state: Mapping[Any, Any]) -> None:
+        with collector_paused():
+            live, filling = LiveState(state), Filling(self._options.rename)
+            Restore(live, filling).plan(with_aliases(self.tree(team, list(state)), state))
+            self.carry_out(team, filling, strict=self._options.strict)
+
+    def carry_out(self, team: Team, filling: Filling, *, strict: bool, live: bool = True) -> None:
+        """Check on all ranks, and only then change anything."""
+        findings = filling.findings
+        findings.borrowed += self._borrowed
+        self._borrowed = []
+        checked = team.decide(findings, lambda each: self._check(each, strict=strict))
+        schedule = Schedule(team, self.checkpoint, self._options, filling.wants)
+        team.caveat = _MODIFIED if live else ""
+        for action in filling.before:
+            action()
+        schedule.run()
+        for action in filling.after:
+            action()
+        size = sum(want.target.nbytes for want in filling.wants)
+        notes, size = team.decide(
+            (findings.notes, size), lambda each: (_merged(notes for notes, _ in each), sum(size for _, size in each))
+        )
+        self._bytes += size
+        self._findings.missing += checked.missing
+        self._findings.unexpected[None] += checked.unexpected[None]
+        self._findings.cast += checked.cast
+        self._findings.borrowed += checked.borrowed
+        self._findings.notes += notes
+
+    def report(self, *, speak: bool) -> LoadReport:
+        findings, path, saved = self._findings, self.checkpoint.path, self.checkpoint.source.world_size
+        notes = list(findings.notes)
+        if findings.borrowed:
+            notes.insert(
+                0,
+                f"each of the {saved} ranks that saved had its own {some(_merged([findings.borrowed]))}, "
+                "and the lowest rank's is used in place of the others'",
+            )
+        seconds = time.monotonic() - self._started
+        if speak:
+            if notes:
+                warn(f"Not everything in {path} could carry over: {'; '.join(notes)}.")
+            change = f", world size {saved} -> {self._world_size}" if saved not in (None, self._world_size) else ""
+            casts = f", {len(findings.cast)} tensors cast to the live dtype" if findings.cast else ""
+            log.info("Loaded %s: %s in %.2f s%s%s", path, size_text(self._bytes), seconds, change, casts)
+        return LoadReport(
+            findings.missing, findings.unexpected[None], findings.cast, notes, saved, self._bytes, seconds
+        )
+
+    def _check(self, reports: list[Findings], *, strict: bool) -> Findings:
+        joint = Findings(
+            missing=_merged(each.missing for each in reports),
+            cast=_merged(each.cast for each in reports),
+            borrowed=_merged(each.borrowed for each in reports),
+        )
+        for entry in _merged(each.unexpected for each in reports):
+            first, *others = [each.unexpected[entry] for each in reports if entry in each.unexpected]
+            everywhere = set(first).intersection(*others)
+            joint.unexpected[None] += [name for name in first if name in everywhere]
+        causes = []
+        if strict and (joint.missing or joint.unexpected[None]):
+            causes.append(self._mismatch(joint, [rank for rank, each in enumerate(reports) if each.missing]))
+        if problems := _merged(each.problems for each in reports):
+            ranks = [rank for rank, each in enumerate(reports) if each.problems]
+            more = f" There are {len(problems) - 4} more like these." if len(problems) > 4 else ""
+            causes.append(f"{' '.join(problems[:4])}{more}{_only_on(ranks, len(reports))}")
+        if causes:
+            raise SharedFailure(" ".join([*causes, "Nothing was changed."]))
+        return joint
+
+    def _mismatch(self, joint: Findings, lacking: list[int]) -> str:
+        text = "the names do not match."
+        if joint.missing:
+            text += f" Missing from the checkpoint: {some(joint.missing)}.{_only_on(lacking, self._world_size)}"
+        if joint.unexpected[None]:
+            text += f" Unexpected in the checkpoint: {some(joint.unexpected[None])}."
+        return (
+            f"{text} Its entries are {some(map(str, self.checkpoint.source.entries()), 16)}. If a prefix changed, pass "
+            "rename={'stored.': 'live.'}; to load only what matches, pass strict=False."
+        )
+
+
+# Lightning's names for what a bare loop and Accelerate call `model` and `optimizer`, and the other way round.
+_ALIASES = {
+    "model": "state_dict",
+    "state_dict": "model",
+    "optimizer": "optimizer_states",
+    "optimizer_states": "optimizer",
+}
+
+
+def with_aliases(tree: dict[Any, Any], wanted: Collection[Any]) -> dict[Any, Any]:
+    """Supply wanted entries that the checkpoint has under the other framework's name."""
+    tree = dict(tree)
+    for key, other in _ALIASES.items():
+        if key in wanted and key not in tree and other in tree and other not in wanted:
+            if key == "optimizer_states":
+                tree[key] = [tree.pop(other)]
+            elif key != "optimizer":
+                tree[key] = tree.pop(other)
+            elif isinstance(tree[other], list) and len(tree[other]) == 1:
+                (tree[key],) = tree.pop(other)
+    return tree
+
+
+def _merged(lists: Iterable[Iterable[Any]]) -> list[Any]:
+    return list(dict.fromkeys(item for each in lists for item in each))
+
+
+def _only_on(ranks: list[int], world_size: int) -> str:
+    return f" (On {name_ranks(ranks)}.)" if len(ranks) < world_size else ""

@@ -1,0 +1,210 @@
+"""The one read schedule: a rank reads the files that it can see, and a rank that can see the others sends them.
+
+A shared disk, rank-0 broadcast, node-local disks and replicas differ only in who can see which file.
+"""
+
+import functools
+import secrets
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+import torch
+import xxhash
+
+from sharded_ckpt.errors import CheckpointError, explain, some
+from sharded_ckpt.formats.stored import StoredTensor, Want
+from sharded_ckpt.loading import streams
+from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
+from sharded_ckpt.loading.finding import Checkpoint
+from sharded_ckpt.memory import synchronize, view_of
+from sharded_ckpt.options import Options
+from sharded_ckpt.planning.boxes import whole
+from sharded_ckpt.planning.reads import Overlap, Stream, choose_servers, overlaps, plan_streams
+from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.storage.base import Folder
+
+# On a shared disk every host sees the same damaged file, and asking a thousand of them would not mend it.
+_MAX_ATTEMPTS = 4
+
+
+class _Pending(NamedTuple):
+    order: int
+    audience: Hashable  # reads that other ranks probably want too are asked for apart, so that they can be relayed
+    read: Read
+
+
+class _Offer(NamedTuple):
+    files: list[str]
+    flaws: dict[str, str]  # files that are there but unusable
+
+
+class Schedule:
+    """Every rank makes one, with whatever it wants. Making it checks that all is there; `run` writes to the targets."""
+
+    def __init__(self, team: Team, checkpoint: Checkpoint, options: Options, wants: Sequence[Want]) -> None:
+        self._team = team
+        self._checkpoint = checkpoint
+        self._options = options
+        self._targets = [want.target for want in wants]
+        self._pending = _plan(checkpoint.path, wants)
+        self._folder_of: dict[str, Folder] = {}
+        self._looked_for: set[str] = set()
+        self._flaws: dict[str, str] = {}
+        self._assign()
+
+    def run(self) -> None:
+        synchronize(self._targets)
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
+            failures, unfinished = self._attempt()
+            verdict = self._team.decide(
+                [(name, self._folder_of[name].identity(), cause) for name, cause in failures.items()],
+                lambda reports: [(rank, *failure) for rank, each in enumerate(reports) for failure in each],
+            )
+            if not verdict:
+                synchronize(self._targets)
+                return
+            for rank, name, identity, cause in verdict:
+                self._flaws.setdefault(name, f"{cause} (Read by rank {rank}.)")
+                if name in self._folder_of and (
+                    rank == self._team.rank or self._folder_of[name].identity() == identity
+                ):
+                    del self._folder_of[name]
+            if attempt == _MAX_ATTEMPTS:
+                raise SharedFailure(self._flaws[verdict[0][1]])
+            self._pending = {name: reads for name, reads in self._pending.items() if name in unfinished}
+            self._assign()
+
+    def _assign(self) -> None:
+        """Find a server for each wanted file that its reader cannot see."""
+        self._look_for(self._pending)
+        unseen = [name for name in self._pending if name not in self._folder_of]
+        sought = self._team.decide(unseen, lambda lists: sorted({name for each in lists for name in each}))
+        self._servers: dict[str, int] = {}
+        if sought:
+            self._look_for(self._listed(sought))
+            flaws = {name: self._flaws[name] for name in sought if name in self._flaws}
+            offer = _Offer([name for name in sought if name in self._folder_of], flaws)
+            self._servers = self._team.decide(offer, functools.partial(self._choose, sought))
+
+    def _listed(self, names: list[str]) -> list[str]:
+        """Narrow a long search with one listing. Rank 0 still opens each, in case the listing is stale."""
+        if self._team.rank == 0 or len(names) < 16 or any("/" in name for name in names):
+            return names
+        present = {name for folder in self._checkpoint.folders for name in folder.files()}
+        return [name for name in names if name in present]
+
+    def _look_for(self, names: Iterable[str]) -> None:
+        for name in names:
+            for folder in () if name in self._looked_for else self._checkpoint.folders:
+                expected = self._checkpoint.source.files[name].size
+                try:
+                    size = folder.size(name)
+                except OSError as error:
+                    self._flaws.setdefault(name, explain(error))
+                    continue
+                if size is not None and expected in (None, size):
+                    self._folder_of[name] = folder
+                    break
+                if size is not None:
+                    self._flaws[name] = (
+                        f"{folder / name} has {size} bytes, not {expected}: it is truncated or was replaced. "
+                        "Restore it from a copy, or use an earlier checkpoint."
+                    )
+            self._looked_for.add(name)
+            self._team.advance()
+
+    def _choose(self, sought: list[str], offers: list[_Offer]) -> dict[str, int]:
+        holders: defaultdict[str, list[int]] = defaultdict(list)
+        for rank, offer in enumerate(offers):
+            for name in offer.files:
+                holders[name].append(rank)
+        lost = [name for name in sought if name not in holders]
+        if not lost:
+            return choose_servers(holders)
+        flaws = {name: flaw for offer in reversed(offers) for name, flaw in offer.flaws.items()}
+        causes = [flaws[name] for name in lost if name in flaws][:3]
+        if absent := [name for name in lost if name not in flaws]:
+            causes.append(missing_files(self._checkpoint, absent))
+        raise SharedFailure(" ".join(causes))
+
+    def _attempt(self) -> tuple[dict[str, str], set[str]]:
+        """Returns the files that this rank failed to read, and those of which it still lacks some part."""
+        team = self._team
+        local_reader, server_reader = (
+            BoxReader(team, self._checkpoint.source, self._folder_of, self._options) for _ in range(2)
+        )
+        local = {
+            name: [each.read for each in reads] for name, reads in self._pending.items() if name in self._folder_of
+        }
+        tasks = local_reader.tasks(local)
+        not_received: set[str] = set()
+        if self._servers:
+            asked = self._remote_messages()
+            name, mine = team.scatter(list(asked), _name_streams)
+            incoming = [(each, asked[each.server, each.digest]) for each in mine if team.rank in each.clients]
+            for stream, messages in incoming:
+                streams.ask(team, stream, name, messages)
+            outgoing = [stream for stream in mine if stream.server == team.rank]
+            tasks.append(lambda: streams.serve(team, outgoing, name, server_reader))
+            tasks.append(lambda: not_received.update(streams.receive(team, incoming, name)))
+        team.run(tasks)
+        return server_reader.failures | local_reader.failures, not_received | local_reader.failures.keys()
+
+    def _remote_messages(self) -> dict[tuple[int, Hashable], list[list[Read]]]:
+        """What this rank must be sent, by server and a digest of the requests."""
+        groups: defaultdict[tuple[int, Hashable], list[Read]] = defaultdict(list)
+        for name in sorted(self._pending.keys() - self._folder_of.keys()):
+            for pending in sorted(self._pending[name], key=lambda pending: pending.order):
+                groups[self._servers[name], pending.audience].append(pending.read)
+        asked: dict[tuple[int, Hashable], list[list[Read]]] = {}
+        for (server, audience), reads in groups.items():
+            messages = streams.pack(reads, self._options.chunk_bytes)
+            described = msgspec.msgpack.encode((audience, streams.requests_of(messages)), enc_hook=str)
+            asked[server, xxhash.xxh3_128_digest(described)] = messages
+        return asked
+
+
+def read_whole(
+    team: Team, checkpoint: Checkpoint, options: Options, stored: Sequence[StoredTensor]
+) -> list[torch.Tensor]:
+    """New CPU tensors. Every rank calls this, each for what it wants."""
+    tensors = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in stored]
+    wants = [Want(each, whole(each.shape), new) for each, new in zip(stored, tensors, strict=True) if new.numel()]
+    Schedule(team, checkpoint, options, wants).run()
+    return tensors
+
+
+def missing_files(checkpoint: Checkpoint, names: Sequence[str]) -> str:
+    origins = {name: checkpoint.source.files[name].origin for name in names}
+    listed = some(f"{name} (written by {origin})" if origin else name for name, origin in origins.items())
+    return (
+        f"no rank can see {len(names)} of the files of {checkpoint.path}: {listed}. Bring back the disk that has them, "
+        "copy them to any rank's folder, or use an earlier checkpoint. On node-local disks, save with replicas=2."
+    )
+
+
+def _name_streams(asked: list[list[tuple[int, Hashable]]]) -> list[tuple[str, list[Stream]]]:
+    name = f"streams-{secrets.token_hex(4)}"  # gloo cannot use a store prefix twice
+    return [(name, mine) for mine in plan_streams(asked)]
+
+
+def _plan(path: str, wants: Sequence[Want]) -> dict[str, list[_Pending]]:
+    """The reads that fill the wants, by file."""
+    planned: dict[Hashable, list[Overlap] | None] = {}
+    pending: defaultdict[str, list[_Pending]] = defaultdict(list)
+    for stored, box, target in wants:
+        key = (id(stored.boxes), box)
+        if key not in planned:
+            planned[key] = overlaps(stored.boxes, box)
+        if (found := planned[key]) is None:
+            raise CheckpointError(
+                f"the stored pieces of {stored.name} overlap or leave a gap, so {path} is damaged or was saved by only "
+                "some ranks. Use another checkpoint."
+            )
+        audience = (stored.per_rank, box.size == stored.shape)
+        for piece, source, within in found:
+            request = Request(stored.files[piece], stored.address(piece), stored.dtype, stored.boxes[piece], source)
+            pending[request.file].append(_Pending(stored.order, audience, (request, view_of(target, within))))
+    return pending

@@ -1,0 +1,136 @@
+"""Carries boxes from a rank that can see their files to ranks that cannot, a bounded message at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, cast
+
+import torch
+
+from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
+from sharded_ckpt.memory import Scratch, bytes_of, copy_values, is_raw, view_of
+from sharded_ckpt.planning.boxes import row_major_strides, split
+from sharded_ckpt.planning.reads import Stream
+from sharded_ckpt.ranks.link import Link
+from sharded_ckpt.ranks.team import Team
+
+# A message is a header, whose first byte says whether the server could read the rest, and then aligned boxes.
+_ALIGNMENT = 16
+
+
+def pack(reads: Sequence[Read], message_bytes: int) -> list[list[Read]]:
+    """Group reads into messages, cutting those that are too large for one."""
+    messages: list[list[Read]] = []
+    room = 0
+    for request, target in reads:
+        part = request.part
+        for box in split(part, row_major_strides(part.size), message_bytes // request.dtype.itemsize):
+            piece = request._replace(part=box)
+            if _room_for(piece) > room:
+                messages.append([])
+                room = message_bytes
+            messages[-1].append((piece, view_of(target, box.relative_to(part))))
+            room -= _room_for(piece)
+    return messages
+
+
+def ask(team: Team, stream: Stream, name: str, messages: list[list[Read]]) -> None:
+    """Tell the server what the stream's clients want. They all want the same, so the first speaks for them."""
+    if stream.clients[0] == team.rank:
+        team.post(f"{name}/{stream.number}", requests_of(messages))
+
+
+def requests_of(messages: list[list[Read]]) -> list[list[Request]]:
+    return [[request for request, _ in message] for message in messages]
+
+
+def serve(team: Team, streams: Sequence[Stream], name: str, reader: BoxReader) -> None:
+    buffers, scratch = (Scratch(), Scratch()), Scratch()
+    for stream in streams:
+        messages = cast(list[list[Request]], team.receive(f"{name}/{stream.number}"))
+        with closing(Link(team, f"{name}/{stream.number}/serve", team.rank, stream.clients[0])) as link:
+            sending = None
+            for number, requests in enumerate(messages):
+                # One buffer is read into while the other is on the wire.
+                message = buffers[number % 2].take(_length(requests))
+                reads: defaultdict[str, list[Read]] = defaultdict(list)
+                for request, slot in zip(requests, _slots(message, requests), strict=True):
+                    reads[request.file].append((request, _typed(slot, request)))
+                bytes_of(message)[0] = reader.read(reads, scratch)
+                if sending is not None:
+                    link.finish(sending)
+                sending = link.start(message)
+            link.finish(sending)
+
+
+def receive(team: Team, streams: Sequence[tuple[Stream, list[list[Read]]]], name: str) -> set[str]:
+    """Receive, pass on and unpack. Returns the files that did not arrive whole."""
+    failed: set[str] = set()
+    buffers = Scratch(), Scratch()
+    for stream, messages in streams:
+        with ExitStack() as links, torch.inference_mode():
+
+            def connect(role: str, sender: int, receiver: int, number: int = stream.number) -> Link:
+                return links.enter_context(closing(Link(team, f"{name}/{number}/{role}", sender, receiver)))
+
+            # Children first: the server must not start until the whole tree is listening.
+            children = [connect("relay", team.rank, child) for child in stream.children(team.rank)]
+            parent = connect(
+                "serve" if stream.clients[0] == team.rank else "relay", stream.parent(team.rank), team.rank
+            )
+            for reads, message in _arrivals(parent, messages, buffers):
+                relays = [(child, child.start(message)) for child in children]
+                team.advance(message.numel())  # also keeps a failed load from writing to live state any longer
+                if bytes_of(message)[0]:
+                    _unpack(message, reads)
+                else:
+                    failed.update(request.file for request, _ in reads)
+                for child, relay in relays:
+                    child.finish(relay)
+    return failed
+
+
+def _arrivals(
+    link: Link, messages: list[list[Read]], buffers: tuple[Scratch, Scratch]
+) -> Iterator[tuple[list[Read], torch.Tensor]]:
+    """Each message, while the next is already on its way into the other buffer."""
+
+    def listen(number: int) -> tuple[torch.Tensor, Any]:
+        pinned = any(target.is_cuda for _, target in messages[number])
+        message = buffers[number % 2].take(_length([request for request, _ in messages[number]]), pinned=pinned)
+        return message, link.start(message)
+
+    upcoming = listen(0)
+    for number, reads in enumerate(messages):
+        message, transfer = upcoming
+        link.finish(transfer)
+        if number + 1 < len(messages):
+            upcoming = listen(number + 1)
+        yield reads, message
+
+
+def _unpack(message: torch.Tensor, reads: list[Read]) -> None:
+    for (request, target), slot in zip(reads, _slots(message, [request for request, _ in reads]), strict=True):
+        if target.dtype == request.dtype and is_raw(target):
+            bytes_of(target)[:] = bytes_of(slot)
+        else:
+            copy_values(target, _typed(slot, request))
+
+
+def _slots(message: torch.Tensor, requests: Sequence[Request]) -> Iterator[torch.Tensor]:
+    start = _ALIGNMENT
+    for request in requests:
+        yield message[start : start + request.part.volume * request.dtype.itemsize]
+        start += _room_for(request)
+
+
+def _typed(slot: torch.Tensor, request: Request) -> torch.Tensor:
+    return slot.view(request.dtype).view(request.part.size)
+
+
+def _room_for(request: Request) -> int:
+    return -(-request.part.volume * request.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _length(requests: Sequence[Request]) -> int:
+    return _ALIGNMENT + sum(map(_room_for, requests))

@@ -1,0 +1,87 @@
+"""Raw access to tensors' bytes, and the buffers that they pass through."""
+
+import ctypes
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.planning.boxes import Box
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise CheckpointError(f"This torch ({torch.__version__}) has no dtype {name!r}. Upgrade torch.")
+    return DTYPES[name]
+
+
+def is_raw(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is its values, in row-major order, on the host."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """A raw tensor's memory. The view does not keep the tensor alive."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def tensor_of(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    return tensor if box.size == tensor.shape else tensor[box.slices()]
+
+
+def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Like `copy_`, which has no strided kernel for some dtypes and need not keep a NaN's bits."""
+    lazy = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
+    if target.dtype == source.dtype and target.itemsize in _INTEGER_OF_SIZE and not lazy:
+        bits = _INTEGER_OF_SIZE[target.itemsize]
+        target, source = target.view(bits), source.view(bits)
+    target.copy_(source)
+
+
+def synchronize(tensors: Iterable[torch.Tensor]) -> None:
+    """Wait for the devices of these tensors. Our threads do not share the caller's stream."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        torch.get_device_module(device).synchronize(device)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes many small objects and no cycles. With thousands of tensors, collecting would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Scratch:
+    """One reused host buffer. It is pinned once it serves a CUDA tensor."""
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._pinned = False
+
+    def take(self, count: int, dtype: torch.dtype = torch.uint8, *, pinned: bool = False) -> torch.Tensor:
+        """A flat tensor, valid until the next call."""
+        size = count * dtype.itemsize
+        if size > self._buffer.numel() or (pinned and not self._pinned):
+            self._pinned |= pinned
+            capacity = 1 << max(size - 1, 4095).bit_length()
+            self._buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
+        return self._buffer[:size].view(dtype)

@@ -1,0 +1,122 @@
+"""The options that every entry point shares, checked in one place. Imports no torch: launchers use it."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sharded_ckpt.errors import CheckpointError
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{letter}{suffix}": base ** (power + 1)
+    for power, letter in enumerate("kmgt")
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True)
+class Options:
+    async_save: bool = False
+    read_from: str = "auto"
+    replicas: int = 1
+    memory_budget: int = 256 * 2**20
+    timeout: float = 600.0
+    strict: bool = True
+    rename: Mapping[str, str] = field(default_factory=dict)
+    weights_only: bool = True
+    process_group: Any = None
+    storage_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The size of one buffer in flight. Small enough to stay in cache, and for several to fit the budget."""
+        return max(4096, min(4 * 2**20, self.memory_budget // 16))
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Check options as code, a config file or the environment spells them."""
+    parsed = {}
+    for name, value in given.items():
+        if name not in _PARSERS:
+            nearest = difflib.get_close_matches(str(name), _PARSERS, n=1, cutoff=0.5)
+            hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+            raise CheckpointError(f"Unknown option {name!r}. {hint}The options are {', '.join(_PARSERS)}.")
+        parse, expected = _PARSERS[name]
+        try:
+            parsed[name] = parse(value)
+        except (TypeError, ValueError, KeyError, OverflowError):
+            raise CheckpointError(f"Option {name} must be {expected}, not {value!r}.") from None
+    return Options(**parsed)
+
+
+def as_switch(value: object) -> bool | None:
+    """Read a boolean as people write it; None if it is not one."""
+    return _WORDS.get(str(value).strip().lower()) if isinstance(value, str | int) else None
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _boolean(value: Any) -> bool:
+    switch = as_switch(value)
+    _require(switch is not None)
+    return bool(switch)
+
+
+def _read_from(value: Any) -> str:
+    _require(value in ("auto", "rank0"))
+    return str(value)
+
+
+def _count(value: Any) -> int:
+    count = int(str(value))
+    _require(count >= 1)
+    return count
+
+
+def _seconds(value: Any) -> float:
+    seconds = float(value.total_seconds() if hasattr(value, "total_seconds") else str(value))
+    _require(0 < seconds < math.inf)
+    return seconds
+
+
+def _size(value: Any) -> int:
+    match = re.fullmatch(r"\s*([0-9.]+(?:e\+?[0-9]+)?)\s*([a-z]*)\s*", str(value).lower())
+    if match is None:
+        raise ValueError
+    return _count(int(float(match[1]) * _UNITS[match[2]]))
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    _require(value is None or (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)))
+    return dict(value or {})
+
+
+def _prefixes(value: Any) -> dict[str, str]:
+    prefixes = _mapping(value)
+    _require(all(isinstance(prefix, str) for prefix in prefixes.values()))
+    return prefixes
+
+
+def _process_group(value: Any) -> Any:
+    _require(value is None or hasattr(value, "get_group_store"))
+    return value
+
+
+_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "async_save": (_boolean, "true or false"),
+    "read_from": (_read_from, "'auto' or 'rank0'"),
+    "replicas": (_count, "a whole number, 1 or more"),
+    "memory_budget": (_size, "a number of bytes or a size such as '256MiB'"),
+    "timeout": (_seconds, "a positive number of seconds"),
+    "strict": (_boolean, "true or false"),
+    "rename": (_prefixes, "a mapping of stored prefix to live prefix, such as {'net.': ''}"),
+    "weights_only": (_boolean, "true or false"),
+    "process_group": (_process_group, "a torch.distributed process group that this rank belongs to"),
+    "storage_options": (_mapping, "a mapping of fsspec arguments"),
+}

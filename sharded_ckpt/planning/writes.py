@@ -1,0 +1,194 @@
+"""Merge what every rank holds into one list of entries, and give each box one writer.
+
+Ranks and entries form a matrix. Entries whose columns are equal are worked out once, so the cost follows the number
+of distinct layouts and not ranks times tensors.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharded_ckpt.errors import CheckpointError, name_ranks
+from sharded_ckpt.planning.boxes import Box, Shape, tiles, whole
+
+Path = tuple[str | int, ...]
+RankRanges = tuple[tuple[int, int], ...]
+
+# Every rank reads back every file that holds replicated tensors, so past this many, more writers only slow a load.
+MAX_REPLICA_WRITERS = 32
+
+
+class Node(NamedTuple):
+    """One place in the state's tree. Ranks that describe a place with equal nodes share one entry."""
+
+    path: Path
+    kind: str
+    dtype: str | None = None
+    shape: Shape | None = None
+    value: bytes | None = None  # JSON
+
+
+class Holding(NamedTuple):
+    """A rank's boxes of one tensor, and the ranks that hold that same tensor with it."""
+
+    boxes: tuple[Box, ...]
+    peers: tuple[int, ...] | None  # None: all ranks. Empty: no other rank is known to.
+
+
+# Every inventory's first two holdings. They fill most of the matrix, and are recognised without a lookup.
+NO_BOXES, NO_DATA = 0, 1
+COMMON_HOLDINGS = (Holding((), None), Holding((), ()))
+_ABSENT = -1
+
+
+class Inventory(NamedTuple):
+    """What one rank holds. The arrays have one element for each of its nodes."""
+
+    sections: Sequence[Hashable]  # digests of runs of nodes; most are the same on all ranks
+    holdings: Sequence[Holding]
+    holding_of: NDArray[np.int32]
+    fingerprints: NDArray[np.uint64]  # of the content, unless all ranks are known to hold one tensor
+
+
+class Version(NamedTuple):
+    """One value of an entry: the ranks that had it, and its boxes with the rank that writes each."""
+
+    ranks: RankRanges
+    boxes: tuple[tuple[int, Shape, Shape], ...]
+
+
+@dataclass
+class WritePlan:
+    nodes: list[Node]
+    layout_of: list[int]
+    layouts: list[tuple[Version, ...]]
+    writes: list[NDArray[np.bool_]]  # for each rank, whether it writes each of its nodes
+    fingerprints: NDArray[np.uint64]  # nodes x ranks
+
+
+class _Candidate(NamedTuple):
+    ranks: RankRanges
+    holders: dict[tuple[Box, ...], list[int]]
+
+
+def dotted(path: Sequence[object]) -> str:
+    return ".".join(map(str, path))
+
+
+def plan_writes(
+    inventories: Sequence[Inventory], sections: Mapping[Hashable, Sequence[Node]], home: Collection[int]
+) -> WritePlan:
+    """Plan a save. Of the ranks that hold the same box, those in `home` (rank 0's disk) are preferred."""
+    index: dict[Node, int] = {}
+    rows_of_section: dict[Hashable, NDArray[np.intp]] = {}
+    for inventory in inventories:
+        for digest in inventory.sections:
+            if digest not in rows_of_section:
+                numbers = [index.setdefault(node, len(index)) for node in sections[digest]]
+                rows_of_section[digest] = np.array(numbers, dtype=np.intp)
+    rows_of_rank = [np.concatenate([rows_of_section[digest] for digest in each.sections]) for each in inventories]
+    held = np.full((len(index), len(inventories)), _ABSENT, dtype=np.int32)
+    fingerprints = np.zeros(held.shape, dtype=np.uint64)
+    for rank, (inventory, rows) in enumerate(zip(inventories, rows_of_rank, strict=True)):
+        held[rows, rank] = inventory.holding_of
+        fingerprints[rows, rank] = inventory.fingerprints
+    uniform = (fingerprints == fingerprints[:, :1]).all(axis=1).tolist()
+
+    layouts = _Layouts(inventories, frozenset(home))
+    layout_of = [
+        layouts.choose(node, held[row], None if uniform[row] else _labels(fingerprints[row]))
+        for row, node in enumerate(index)
+    ]
+    writers = np.zeros((len(layouts.distinct), len(inventories)), dtype=np.bool_)
+    for number, layout in enumerate(layouts.distinct):
+        writers[number, [rank for version in layout for rank, _, _ in version.boxes]] = True
+    layout_numbers = np.array(layout_of, dtype=np.intp)
+    writes = [writers[layout_numbers[rows], rank] for rank, rows in enumerate(rows_of_rank)]
+    return WritePlan(list(index), layout_of, list(layouts.distinct), writes, fingerprints)
+
+
+class _Layouts:
+    """The distinct layouts so far, and how much each replica has been given to write."""
+
+    def __init__(self, inventories: Sequence[Inventory], home: frozenset[int]) -> None:
+        self.distinct: dict[tuple[Version, ...], int] = {}
+        self._inventories = inventories
+        self._home = home
+        self._classes: dict[Hashable, tuple[list[_Candidate], int, dict[int, int]]] = {}
+        self._load: dict[int, list[int]] = {}
+
+    def choose(self, node: Node, held: NDArray[np.int32], labels: NDArray[np.intp] | None) -> int:
+        key = (node.shape, held.tobytes(), None if labels is None else labels.tobytes())
+        if key not in self._classes:
+            found = self._candidates(node, held, labels)
+            most = max((len(ranks) for candidate in found for ranks in candidate.holders.values()), default=1)
+            self._classes[key] = found, min(most, MAX_REPLICA_WRITERS), {}
+        candidates, replicas, layout_of_turn = self._classes[key]
+        turn = 0
+        if replicas > 1 and node.shape is not None:
+            load = self._load.setdefault(replicas, [0] * replicas)
+            turn = load.index(min(load))
+            load[turn] += whole(node.shape).volume
+        if turn not in layout_of_turn:
+            layout = tuple(_version(candidate, turn, replicas) for candidate in candidates)
+            layout_of_turn[turn] = self.distinct.setdefault(layout, len(self.distinct))
+        return layout_of_turn[turn]
+
+    def _candidates(self, node: Node, held: NDArray[np.int32], labels: NDArray[np.intp] | None) -> list[_Candidate]:
+        """The different values that the ranks hold under this node."""
+        if node.shape is None:
+            return [_Candidate(_ranges(np.flatnonzero(held != _ABSENT).tolist()), {})]
+        groups: defaultdict[Hashable, dict[int, tuple[Box, ...]]] = defaultdict(dict)
+        if (held == NO_BOXES).any():
+            groups[None] = {}
+        for rank in np.flatnonzero(held > NO_BOXES).tolist():
+            boxes, peers = self._inventories[rank].holdings[held[rank]]
+            groups[rank if peers == () else peers][rank] = boxes
+        # Separate groups share one stored value only where their contents proved equal.
+        equal: defaultdict[Hashable, dict[int, tuple[Box, ...]]] = defaultdict(dict)
+        for group, members in groups.items():
+            contents = ((boxes, 0 if labels is None else labels[rank]) for rank, boxes in members.items() if boxes)
+            equal[None if group is None else frozenset(contents)].update(members)
+        found = []
+        for signature, members in equal.items():
+            holders: defaultdict[tuple[Box, ...], list[int]] = defaultdict(list)
+            for rank in sorted(members):
+                holders[members[rank]].append(rank)
+            if not tiles([box for boxes in holders for box in boxes], whole(node.shape)):
+                raise CheckpointError(
+                    f"The shards of {dotted(node.path)} on {name_ranks(members or range(len(held)))} do not add up to "
+                    f"its shape {list(node.shape)}. Every rank that holds part of it must take part in the save, with "
+                    "the same name, dtype and global shape."
+                )
+            ranks = ((0, len(held)),) if signature is None else _ranges(sorted(members))
+            preferred = {boxes: [r for r in each if r in self._home] or each for boxes, each in holders.items()}
+            found.append(_Candidate(ranks, {boxes: each for boxes, each in preferred.items() if boxes}))
+        return found
+
+
+def _version(candidate: _Candidate, turn: int, replicas: int) -> Version:
+    # Turns are spread over all the holders, so that the writers sit on different nodes.
+    return Version(
+        candidate.ranks,
+        tuple(
+            (ranks[turn * len(ranks) // replicas], *box) for boxes, ranks in candidate.holders.items() for box in boxes
+        ),
+    )
+
+
+def _labels(fingerprints: NDArray[np.uint64]) -> NDArray[np.intp]:
+    """Name each rank's content by the first rank that has it, which is the same for entries that vary alike."""
+    _, first, inverse = np.unique(fingerprints, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def _ranges(ranks: Sequence[int]) -> RankRanges:
+    ranges: list[tuple[int, int]] = []
+    for rank in ranks:
+        start = ranges.pop()[0] if ranges and ranges[-1][1] == rank else rank
+        ranges.append((start, rank + 1))
+    return tuple(ranges)

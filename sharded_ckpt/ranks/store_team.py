@@ -1,0 +1,276 @@
+"""A team of several ranks, which agree through the c10d store and never use the training group.
+
+The first verdict written to the store, success included, is everyone's. A rank that makes progress says so on a
+shared counter. When that stands still for `timeout`, a waiting rank calls the roll and names those that are not
+waiting too.
+"""
+
+import pickle
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from sharded_ckpt.errors import CheckpointError, name_ranks
+from sharded_ckpt.ranks import channel as wire
+from sharded_ckpt.ranks.team import SharedFailure, Team
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_SUCCESS = "ok"
+_WARN_AFTER_SECONDS = 30.0
+# Rank 0 may host the store, so it stays up to this long for the others to hear the verdict.
+_LINGER_SECONDS = 10.0
+
+
+class StoreTeam(Team):
+    def __init__(self, action: str, group: dist.ProcessGroup, timeout: float) -> None:
+        self._channel = wire.channel_of(group)
+        super().__init__(action, self._channel.global_ranks, timeout)
+        self.rank, self.size = self._channel.rank, len(self.global_ranks)
+        self._prefix: str | None = None
+        self._rounds = 0
+        self._own_keys: list[str] = []
+        self._steps = 0
+        self._waiting = False
+        self._last_progress = time.monotonic()
+        self._warned = False
+        self._store_lost = False
+        self._tick = min(timeout / 20, 0.05 * max(1, self.size // 32))
+        self._roll_call_seconds = min(timeout / 4, 1 + 3 * self._tick)
+        self._done = threading.Event()
+        self._monitor = threading.Thread(target=self._keep_watch, name="ckpt-monitor", daemon=True)
+
+    def begin(self) -> None:
+        self._wait(lambda: self._channel.join_session(self.timeout))
+        while True:
+            self._channel.operations += 1
+            self._prefix = f"{self._channel.session}/{self._channel.operations}"
+            if not self._skipped_by_this_rank():
+                break
+        self._set(f"arrived/{self.rank}", self.action)
+        self._last_progress = time.monotonic()
+        self._monitor.start()
+
+    def scatter(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> R:
+        answers = self._gather(report, decide)
+        if answers is not None:
+            self._post({f"{self._rounds}/answer/{rank}": answers[rank] for rank in range(1, self.size)})
+            return answers[0]
+        answer: R = self._receive(f"{self._rounds}/answer/{self.rank}", main=True)
+        return answer
+
+    def decide(self, report: T, decide: Callable[[list[T]], R]) -> R:
+        answers = self._gather(report, lambda reports: [decide(reports)])
+        if answers is not None:
+            self.post(f"{self._rounds}/answer", answers[0])
+            return answers[0]
+        answer: R = self._receive(f"{self._rounds}/answer", main=True)
+        return answer
+
+    def post(self, key: str, message: object) -> None:
+        self._post({key: message})
+
+    def receive(self, key: str) -> object:
+        return self._receive(key, main=False)
+
+    def advance(self, count: int = 0) -> None:
+        self._steps += 1
+        super().advance(count)
+
+    def private_store(self, name: str) -> Any:
+        return self._channel.private_store(self._key(name))
+
+    def forget_later(self, keys: Sequence[str]) -> None:
+        self._own_keys.extend(self._key(key) for key in keys)
+
+    def finish(self) -> None:
+        if self._gather(None, lambda _: [None]) is not None:
+            self._agree_on(_SUCCESS)
+        self._wait(lambda: self._has("verdict"))
+        verdict = self._text("verdict")
+        if verdict != _SUCCESS:
+            self._failure = verdict
+            raise SharedFailure(verdict)
+        with suppress(CheckpointError):  # the operation has succeeded, whatever becomes of the store
+            self._stop_monitor()
+            if self.rank != 0:
+                self._delete(self._own_keys)
+            if self._say_goodbye(min(self.timeout, _LINGER_SECONDS)):
+                counters = [f"{number + 1}/reports" for number in range(self._rounds)]
+                self.forget_later([*counters, "verdict", "progress", "left", "roll call"])
+                self._delete(self._own_keys)
+
+    def _gather(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> Sequence[R] | None:
+        self._rounds += 1
+        self.advance()
+        counter = f"{self._rounds}/reports"
+        verb = self.action.split()[0]
+        if self.rank != 0:
+            self.post(f"{counter}/{self.rank}", (verb, report))
+            self._add(counter, 1)
+            return None
+        self._wait(lambda: self._add(counter, 0) == self.size - 1)
+        keys = [self._key(f"{counter}/{rank}") for rank in range(1, self.size)]
+        received = [pickle.loads(message) for message in self._call(lambda store: wire.get(store, keys))]
+        if astray := {rank: other for rank, (other, _) in enumerate(received, 1) if other != verb}:
+            raise SharedFailure(
+                f"{name_ranks(astray)} asked to {next(iter(astray.values()))} instead. "
+                "Every rank must make the same checkpoint calls in the same order."
+            )
+        return decide([report, *(each for _, each in received)])
+
+    def _post(self, messages: dict[str, Any]) -> None:
+        encoded = {self._key(key): pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for key, value in messages.items()}
+        self._own_keys.extend(self._call(lambda store: wire.put(store, encoded)))
+        self._steps += 1
+
+    def _receive(self, key: str, *, main: bool) -> Any:
+        (self._wait if main else self._poll)(lambda: self._has(key))
+        return pickle.loads(self._call(lambda store: wire.get(store, [self._key(key)]))[0])
+
+    def _poll(self, ready: Callable[[], bool], changed: threading.Event | None = None, *, judge: bool = False) -> None:
+        started = time.monotonic()
+        slowest = min(self._tick, 0.002 * max(1, self.size // 8))  # a thousand ranks poll one store
+        while not ready():
+            if self._failure is not None:
+                raise SharedFailure(self._failure)
+            if judge:
+                self._check_for_stall(started)
+            if changed is not None:
+                changed.wait(self._tick)
+            else:
+                waited = time.monotonic() - started
+                time.sleep(min(self._tick, max(waited / 100, min(slowest, max(waited / 8, 0.0001)))))
+
+    def _wait(self, ready: Callable[[], bool], changed: threading.Event | None = None) -> None:
+        self._waiting = True
+        try:
+            self._poll(ready, changed, judge=True)
+        finally:
+            self._waiting = False
+
+    def _watch(self, finished: Callable[[], bool], changed: threading.Event) -> None:
+        self._wait(finished, changed)
+
+    def _check_for_stall(self, waiting_since: float) -> None:
+        quiet = time.monotonic() - max(waiting_since, self._last_progress)
+        if quiet > min(_WARN_AFTER_SECONDS, self.timeout / 2) and not self._warned:
+            self._warned = True
+            # One rank warns, or each does if rank 0 is the one that is absent.
+            absent = self._without("arrived") if self.rank == 0 or self._prefix is None else self._absent_leader()
+            if absent:
+                warnings.warn(
+                    f"Still waiting for {name_ranks(absent)} to {self.action}. Every rank must make this call; "
+                    f"it fails after timeout={self.timeout:g} s.",
+                    stacklevel=2,
+                )
+        if quiet > self.timeout - self._roll_call_seconds and not self._working:
+            raise SharedFailure(self._name_the_stalled())
+
+    def _absent_leader(self) -> list[int]:
+        return [] if self._has("arrived/0") else [0]
+
+    def _name_the_stalled(self) -> str:
+        limit = f"within timeout={self.timeout:g} s"
+        if absent := self._without("arrived"):
+            return f"{name_ranks(absent)} did not arrive {limit}. Every rank must make this call; see their logs."
+        self._call(lambda store: store.set(self._key("roll call"), "1"))
+        time.sleep(self._roll_call_seconds)
+        if silent := [rank for rank in self._without("waiting") if rank != self.rank]:
+            return (
+                f"{name_ranks(silent)} made no progress {limit}: dead, stopped or stuck on storage. "
+                "See their logs, and raise timeout if they are only slow."
+            )
+        return (
+            f"no data moved between the ranks {limit}. "
+            "Set GLOO_SOCKET_IFNAME to a network interface on which they reach each other."
+        )
+
+    def _without(self, mark: str) -> list[int]:
+        if self._prefix is None:
+            return [0]  # which has not opened a session
+        return [rank for rank in range(self.size) if not self._has(f"{mark}/{rank}")]
+
+    def _keep_watch(self) -> None:
+        steps = progress = 0
+        with suppress(CheckpointError):  # the caller's own next store call reports a lost store
+            while not self._done.wait(self._tick):
+                moved, steps = self._steps != steps, self._steps
+                if (now := self._add("progress", int(moved))) != progress:
+                    progress, self._last_progress = now, time.monotonic()
+                if self._has("verdict"):
+                    if (verdict := self._text("verdict")) != _SUCCESS:
+                        self._failure = verdict
+                    return
+                if self._waiting and not self._working and self._has("roll call"):
+                    self._set(f"waiting/{self.rank}", "1")
+
+    def _skipped_by_this_rank(self) -> bool:
+        """Whether the others gave up on this operation without us, and we have since come for a different one."""
+        return self._has("abandoned") and self._text("abandoned") != self.action
+
+    def _agree_on(self, failure: str) -> str:
+        if self._prefix is None or self._store_lost:
+            return failure
+        with suppress(CheckpointError):
+            text = failure.encode(errors="backslashreplace")
+            verdict = self._call(lambda store: store.compare_set(self._key("verdict"), "", text)).decode()
+            return failure if verdict == _SUCCESS else str(verdict)
+        return failure
+
+    def _leave(self, *, interrupted: bool) -> None:
+        if self._prefix is None or self._store_lost:
+            self._done.set()
+            return
+        with suppress(CheckpointError):
+            self._stop_monitor()
+            if self._warned and self._without("arrived"):
+                self._set("abandoned", self.action)
+            stalled = time.monotonic() - self._last_progress > self.timeout / 2
+            self._say_goodbye(self._roll_call_seconds if interrupted or stalled else min(self.timeout, _LINGER_SECONDS))
+
+    def _say_goodbye(self, patience: float) -> bool:
+        """Count this rank out. Rank 0 waits for the rest, and answers whether they all left."""
+        left = self._add("left", 1)
+        started = time.monotonic()
+        while self.rank == 0 and left < self.size and (waited := time.monotonic() - started) < patience:
+            time.sleep(min(0.05, max(waited / 8, 0.0001)))
+            left = self._add("left", 0)
+        return self.rank == 0 and left == self.size
+
+    def _stop_monitor(self) -> None:
+        self._done.set()
+        if self._monitor.is_alive():
+            self._monitor.join(self._tick)
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}"
+
+    def _call(self, request: Callable[[Any], T]) -> T:
+        try:
+            return self._channel.call(request, self.timeout)
+        except wire.StoreLost as error:
+            self._store_lost = True
+            raise SharedFailure(str(error)) from error.__cause__
+
+    def _has(self, name: str) -> bool:
+        return bool(self._call(lambda store: store.check([self._key(name)])))
+
+    def _text(self, name: str) -> str:
+        return str(self._call(lambda store: store.get(self._key(name))).decode())
+
+    def _set(self, name: str, text: str) -> None:
+        self.forget_later([name])
+        self._call(lambda store: store.set(self._key(name), text.encode(errors="backslashreplace")))
+
+    def _add(self, name: str, amount: int) -> int:
+        return int(self._call(lambda store: store.add(self._key(name), amount)))
+
+    def _delete(self, keys: Sequence[str]) -> None:
+        self._call(lambda store: [store.delete_key(key) for key in keys])

@@ -1,0 +1,143 @@
+"""The ranks that take part in one operation, and the single verdict that they reach."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TypeVar
+
+from sharded_ckpt.errors import CheckpointError, explain
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# How long a failed operation waits for its threads, one of which may be stuck on a dead peer or a dead disk.
+_STOP_SECONDS = 2.0
+
+
+class SharedFailure(CheckpointError):
+    """An error that is nobody's fault in particular, or whose message names the ranks already."""
+
+
+class Team:
+    """A team of one. `StoreTeam` adds the other ranks."""
+
+    rank = 0
+    size = 1
+
+    def __init__(self, action: str, global_ranks: tuple[int, ...], timeout: float) -> None:
+        self.action = action
+        self.global_ranks = global_ranks
+        self.timeout = timeout
+        self.bytes_moved = 0
+        self.caveat = ""  # added to any error from here on
+        self._failure: str | None = None
+        self._lock = threading.Lock()
+        self._working = 0
+
+    def scatter(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> R:
+        """Send rank 0 a report. It decides from all of them, and sends each rank its own answer."""
+        return decide([report])[0]
+
+    def decide(self, report: T, decide: Callable[[list[T]], R]) -> R:
+        """Like `scatter`, with one answer for all."""
+        return decide([report])
+
+    def barrier(self) -> None:
+        self.decide(None, lambda _: None)
+
+    def post(self, key: str, message: object) -> None:
+        raise NotImplementedError("a team of one has nobody to post to")
+
+    def receive(self, key: str) -> object:
+        raise NotImplementedError("a team of one has nobody to hear from")
+
+    def advance(self, count: int = 0) -> None:
+        """Note progress, which keeps the other ranks waiting, and stop here if the operation has failed."""
+        with self._lock:
+            self.bytes_moved += count
+        if self._failure is not None:
+            raise SharedFailure(self._failure)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Mark a thread as busy with storage, so that a stall is blamed on this rank and not on its peers."""
+        with self._lock:
+            self._working += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._working -= 1
+
+    def run(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        """Run tasks on threads of their own while this one watches for failure, here or on another rank."""
+        futures: list[Future[T]] = [Future() for _ in tasks]
+        changed = threading.Event()
+
+        def work(task: Callable[[], T], future: Future[T]) -> None:
+            try:
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+            changed.set()
+
+        def finished() -> bool:
+            changed.clear()
+            return len([future.result() for future in futures if future.done()]) == len(futures)
+
+        threads = [
+            threading.Thread(target=work, args=pair, name="ckpt-io", daemon=True)
+            for pair in zip(tasks, futures, strict=True)
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            self._watch(finished, changed)
+        except BaseException as error:
+            self._fail(error)
+            raise
+        finally:
+            deadline = time.monotonic() + _STOP_SECONDS
+            for thread in threads:
+                thread.join(max(0.0, deadline - time.monotonic()))
+        return [future.result() for future in futures]
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Turn whatever goes wrong in the block, on any rank, into the same error on every rank."""
+        try:
+            yield
+        except BaseException as error:
+            message = self._fail(error)
+            self._leave(interrupted=not isinstance(error, Exception))
+            if not isinstance(error, Exception):
+                raise
+            raise CheckpointError(message) from (error.__cause__ if isinstance(error, CheckpointError) else error)
+
+    def begin(self) -> None:
+        """Call first, within `guarded`."""
+
+    def finish(self) -> None:
+        """Call last, within `guarded`. It returns on every rank or on none."""
+
+    def _watch(self, finished: Callable[[], bool], changed: threading.Event) -> None:
+        while not finished():
+            changed.wait()
+
+    def _fail(self, error: BaseException) -> str:
+        if self._failure is None:
+            where = ""
+            if self.size > 1 and not isinstance(error, SharedFailure):
+                where = f" on rank {self.rank} (host {socket.gethostname()}, pid {os.getpid()})"
+            self._failure = self._agree_on(f"Could not {self.action}{where}: {explain(error)}{self.caveat}")
+        return self._failure
+
+    def _agree_on(self, failure: str) -> str:
+        return failure
+
+    def _leave(self, *, interrupted: bool) -> None:
+        pass

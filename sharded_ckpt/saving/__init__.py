@@ -1,0 +1,1 @@
+"""A save: describe, plan, write, copy, commit."""

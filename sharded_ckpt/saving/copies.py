@@ -1,0 +1,51 @@
+"""Sends data files to ranks on other node-local disks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+
+import torch
+
+from sharded_ckpt.formats.manifest import data_file_name
+from sharded_ckpt.memory import Scratch, bytes_of
+from sharded_ckpt.planning.copies import Copy
+from sharded_ckpt.ranks.link import Link
+from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.storage.base import Folder
+
+
+def make_copies(team: Team, folder: Folder, save_id: str, copies: Sequence[Copy], chunk_bytes: int) -> None:
+    """Carry out this rank's part. `chunk_bytes` must be the same on all ranks."""
+
+    def chunks(copy: Copy, scratch: Scratch) -> Iterator[tuple[int, torch.Tensor]]:
+        for offset in range(0, copy.size, chunk_bytes):
+            yield offset, scratch.take(min(chunk_bytes, copy.size - offset))
+            team.advance()
+
+    def send() -> None:
+        scratch = Scratch()
+        for copy in copies:
+            if copy.sender == team.rank:
+                name = data_file_name(save_id, copy.sender)
+                with closing(Link(team, "copy", team.rank, copy.receiver)) as link, closing(folder.open(name)) as file:
+                    for offset, chunk in chunks(copy, scratch):
+                        with team.working():
+                            file.read_into(bytes_of(chunk), offset)
+                        link.move(chunk)
+
+    def receive() -> None:
+        scratch = Scratch()
+        for copy in copies:
+            if copy.receiver == team.rank:
+                name = data_file_name(save_id, copy.sender)
+                with closing(Link(team, "copy", copy.sender, team.rank)) as link, ExitStack() as stack:
+                    # It is there already if two ranks were wrongly thought to have separate disks.
+                    file = stack.enter_context(folder.create(name, chunk_bytes)) if folder.size(name) is None else None
+                    for _, chunk in chunks(copy, scratch):
+                        link.move(chunk)
+                        with team.working():
+                            if file is not None:
+                                file.write(bytes_of(chunk))
+                    with team.working():
+                        stack.close()
+
+    team.run([send, receive])

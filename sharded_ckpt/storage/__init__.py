@@ -1,0 +1,1 @@
+"""Local disks and fsspec file systems, behind one small interface."""

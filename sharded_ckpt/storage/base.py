@@ -1,0 +1,106 @@
+"""What the engine needs from a place that holds files."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, closing
+from typing import Literal, Protocol
+
+
+class ByteRange(Protocol):
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill the whole buffer from this offset in the file, or raise."""
+
+
+class Reader(ByteRange, Protocol):
+    """An open file. Several threads may read from it at once."""
+
+    def window(self, start: int, stop: int) -> ByteRange:
+        """Prepare for many small reads within these bytes, which an object store fetches in one request."""
+
+    def close(self) -> None: ...
+
+
+class Writer(Protocol):
+    def write(self, data: memoryview) -> None:
+        """Append all of the data, or raise. The caller may reuse the buffer afterwards."""
+
+
+class Folder(ABC):
+    """A folder that may not exist yet. Reading from it changes nothing."""
+
+    path: str
+    parallel_reads: int  # how many reads in flight suit this storage
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}"
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """Up to `limit` bytes from the start of a file; None if there is no such file."""
+        size = self.size(name)
+        if size is None:
+            return None
+        data = bytearray(min(size, limit))
+        with closing(self.open(name)) as reader:
+            reader.read_into(memoryview(data), 0)
+        return bytes(data)
+
+    @abstractmethod
+    def kind(self) -> Literal["missing", "file", "folder"]: ...
+
+    @abstractmethod
+    def child(self, name: str) -> "Folder": ...
+
+    @abstractmethod
+    def parent(self) -> "Folder": ...
+
+    @abstractmethod
+    def identity(self) -> str:
+        """A hint that is equal for ranks that see the very same folder. Nothing's safety depends on it."""
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """The names of the files here; none if the folder is missing."""
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The names of the folders here, with links to folders after real ones."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def open(self, name: str) -> Reader: ...
+
+    @abstractmethod
+    def make(self) -> None:
+        """Create the folder and its parents, durably."""
+
+    @abstractmethod
+    def touch(self, name: str) -> None:
+        """Create an empty file that other ranks can see at once."""
+
+    @abstractmethod
+    def create(self, name: str, memory_budget: int) -> AbstractContextManager[Writer]:
+        """Write a new file, which is durable, its name included, once the block ends."""
+
+    @abstractmethod
+    def publish(self, claim: str, name: str, data: bytes) -> None:
+        """Turn the existing file `claim` into `name` holding `data`, durably and in one step.
+
+        Raises FileNotFoundError, and leaves `name` as it was, if the claim has been deleted.
+        """
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Delete a file, if it is there."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Make earlier deletions durable."""
+
+    @abstractmethod
+    def remove_if_empty(self) -> None: ...
+
+    def unlink(self) -> bool:
+        """If this path is a link, remove the link alone and answer True."""
+        return False

@@ -1,0 +1,170 @@
+"""A folder on a mounted file system."""
+
+import errno
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.storage.base import Folder
+
+# One sync of a huge file would look like a stalled rank, so it is synced along the way.
+_SYNC_EVERY_BYTES = 2 * 2**30
+_NOT_THERE = (FileNotFoundError, NotADirectoryError)
+
+
+class _Reader:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        with _naming(self._path):
+            while len(buffer):
+                count = os.preadv(self._descriptor, [buffer], offset)
+                if count == 0:
+                    raise CheckpointError(f"{self._path} is truncated at byte {offset}. Restore it from a copy.")
+                buffer, offset = buffer[count:], offset + count
+
+    def window(self, start: int, stop: int) -> "_Reader":
+        return self
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class _Writer:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._unsynced = 0
+
+    def write(self, data: memoryview) -> None:
+        self._unsynced += len(data)
+        while len(data):
+            data = data[os.write(self._descriptor, data) :]
+        if self._unsynced >= _SYNC_EVERY_BYTES:
+            os.fsync(self._descriptor)
+            self._unsynced = 0
+
+
+class LocalFolder(Folder):
+    parallel_reads = 4
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def kind(self) -> Literal["missing", "file", "folder"]:
+        try:
+            return "folder" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"
+        except _NOT_THERE:
+            return "missing"
+
+    def child(self, name: str) -> "LocalFolder":
+        return LocalFolder(self / name)
+
+    def parent(self) -> "LocalFolder":
+        return LocalFolder(os.path.dirname(self.path))
+
+    def identity(self) -> str:
+        with suppress(OSError):
+            status = os.stat(self.path)
+            return f"{socket.gethostname()}:{status.st_dev}:{status.st_ino}"
+        return ""
+
+    def files(self) -> list[str]:
+        return [entry.name for entry in self._entries() if entry.is_file()]
+
+    def folders(self) -> list[str]:
+        entries = sorted(self._entries(), key=lambda entry: (entry.is_symlink(), entry.name))
+        return [entry.name for entry in entries if os.path.isdir(entry)]
+
+    def size(self, name: str) -> int | None:
+        try:
+            # Opening makes NFS ask the server, where a stat may be answered from its cache.
+            with _opened(self / name, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
+                status = os.fstat(descriptor)
+        except _NOT_THERE:
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def open(self, name: str) -> _Reader:
+        return _Reader(self / name)
+
+    def make(self) -> None:
+        if self.kind() != "folder":
+            self.parent().make()
+            os.makedirs(self.path, exist_ok=True)
+            with suppress(PermissionError):  # a parent that may be entered but not listed
+                self.parent().sync()
+
+    def touch(self, name: str) -> None:
+        with _opened(self / name, os.O_WRONLY | os.O_CREAT):
+            pass
+
+    @contextmanager
+    def create(self, name: str, memory_budget: int) -> Iterator[_Writer]:
+        with _opened(self / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+            yield _Writer(descriptor)
+            os.fsync(descriptor)
+        self.sync()
+
+    def publish(self, claim: str, name: str, data: bytes) -> None:
+        with _opened(self / claim, os.O_WRONLY | os.O_TRUNC) as descriptor:
+            _Writer(descriptor).write(memoryview(data))
+            os.fsync(descriptor)
+        os.replace(self / claim, self / name)
+        self.sync()
+
+    def delete(self, name: str) -> None:
+        with suppress(*_NOT_THERE):
+            os.unlink(self / name)
+
+    def sync(self) -> None:
+        with _opened(self.path, os.O_RDONLY) as descriptor:
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                # Some network and FUSE file systems have no folder sync; theirs are synchronous already.
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                    raise
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
+
+    def unlink(self) -> bool:
+        if not os.path.islink(self.path):
+            return False
+        with suppress(FileNotFoundError):
+            os.unlink(self.path)
+        return True
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.path) as entries:
+                return list(entries)
+        except _NOT_THERE:
+            return []
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Errors from calls on a descriptor do not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or path
+        raise
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    with _naming(path):
+        descriptor = os.open(path, flags, 0o666)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
