@@ -58,7 +58,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     value: msgspec.Raw = msgspec.Raw()
 
 
-class Manifest(msgspec.Struct):
+class Manifest(msgspec.Struct, omit_defaults=True):
     format_version: int
     save_id: Digest
     order: Count
@@ -67,6 +67,7 @@ class Manifest(msgspec.Struct):
     files: list[File]
     layouts: list[Annotated[tuple[Version, ...], msgspec.Meta(min_length=1)]]
     entries: list[Entry]
+    stamp: Digest | None = None  # set if rank 0 saved alone, and the other ranks may have added supplements
 
 
 class _Preamble(msgspec.Struct):

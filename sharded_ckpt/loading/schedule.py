@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from sharded_ckpt.errors import CheckpointError, explain, some
-from sharded_ckpt.formats.stored import StoredTensor, Want
+from sharded_ckpt.formats.stored import FileFacts, StoredTensor, Want
 from sharded_ckpt.loading import streams
 from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
 from sharded_ckpt.loading.finding import Checkpoint
@@ -97,8 +97,9 @@ class Schedule:
 
     def _look_for(self, names: Iterable[str]) -> None:
         for name in names:
-            for folder in () if name in self._looked_for else self._checkpoint.folders:
-                expected = self._checkpoint.source.files[name].size
+            facts = self._checkpoint.source.files.get(name)  # another rank's supplement may be unknown here
+            for folder in () if name in self._looked_for or facts is None else self._checkpoint.folders:
+                expected = facts and facts.size
                 try:
                     size = folder.size(name)
                 except OSError as error:
@@ -177,7 +178,7 @@ def read_whole(
 
 
 def missing_files(checkpoint: Checkpoint, names: Sequence[str]) -> str:
-    origins = {name: checkpoint.source.files[name].origin for name in names}
+    origins = {name: checkpoint.source.files.get(name, FileFacts()).origin for name in names}
     listed = some(f"{name} (written by {origin})" if origin else name for name, origin in origins.items())
     return (
         f"no rank can see {len(names)} of the files of {checkpoint.path}: {listed}. Bring back the disk that has them, "

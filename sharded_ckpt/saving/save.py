@@ -39,6 +39,8 @@ class Save:
         self._typed = path
         self.team, self.options = assemble(f"save {path}", given, alone=alone)
         self.pieces: list[Piece] = []
+        self.on_behalf_of: tuple[str, int] | None = None  # the stamp and world size of a job whose rank 0 saves alone
+        self.logged = True
         self._has_shards = False
         self._folder: Folder | None = None
         self._made_folder = False
@@ -92,7 +94,7 @@ class Save:
             if leads_disk:
                 self._clear_debris(folder)
             team.finish()
-        if self._manifest is not None:
+        if self._manifest is not None and self.logged:
             commit.clock.observe(self._manifest.order)
             size = size_text(len(data) + sum(file.size for file in self._manifest.files))
             ranks = f"{team.size} rank{'s' if team.size > 1 else ''}"
@@ -158,6 +160,8 @@ class Save:
         files = [report.file for report in reports if report.file is not None]
         order = max(report.order for report in reports)
         self._manifest = build_manifest(self._plan, files, self._save_id, order)
+        if self.on_behalf_of is not None:
+            self._manifest.stamp, self._manifest.world_size = self.on_behalf_of
         data = manifest.encode(self._manifest)
         written = {file.rank: Written(file.size, reports[file.rank].has_shards) for file in files}
         self._warn_about_disks(written)
