@@ -80,6 +80,8 @@ def restore(model: Model, path: Path, stored: Any, filling: Filling) -> None:
         if takes_part:
             with model.plain() as module:
                 _load_leniently(module, loaded)
+        for action in model.after_load:
+            action()
 
     filling.after.append(finish)
 

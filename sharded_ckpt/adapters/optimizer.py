@@ -1,12 +1,13 @@
 """An optimizer's state, keyed by parameter name. Its keys are discovered, and it never takes a step."""
 
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
+from sharded_ckpt.adapters.deepspeed_optimizer import WithoutEngine
 from sharded_ckpt.adapters.flatten import Union
+from sharded_ckpt.adapters.libraries import is_a
 from sharded_ckpt.adapters.optimizer_access import OptimizerAccess, State
 from sharded_ckpt.adapters.parameters import Named, ParameterNames
 from sharded_ckpt.adapters.shards import Peers, StandIn
@@ -22,19 +23,16 @@ _PROXIES = [
     ("lightning_fabric.wrappers", "_FabricOptimizer"),
 ]
 _ACCESS: list[tuple[str, str, Callable[[Any], OptimizerAccess]]] = [
+    ("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer", WithoutEngine),
     ("torch.optim", "Optimizer", OptimizerAccess),
 ]
 
 
-def _is_a(value: object, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
 def access_to(value: Any) -> OptimizerAccess | None:
     """None if this is not an optimizer."""
-    while any(_is_a(value, *proxy) for proxy in _PROXIES):
+    while any(is_a(value, *proxy) for proxy in _PROXIES):
         value = value.optimizer
-    return next((access(value) for module, name, access in _ACCESS if _is_a(value, module, name)), None)
+    return next((access(value) for module, name, access in _ACCESS if is_a(value, module, name)), None)
 
 
 def named_groups(access: OptimizerAccess, names: ParameterNames) -> list[list[tuple[torch.Tensor, list[Named]]]]:

@@ -1,5 +1,7 @@
 """How to get at an optimizer's state and put it back. Sharded optimizers override parts of this."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +9,11 @@ import torch
 from sharded_ckpt.errors import CheckpointError
 
 State = dict[Any, Any]
+
+# The key of an optimizer's entry under which a DeepSpeed engine keeps its counters, loss scale and scheduler.
+ENGINE_STATE = "deepspeed"
+# Kernels in these packages take the step count as an int, where torch's take a tensor.
+_COUNT_IN_INTEGERS = ("deepspeed.ops.", "apex.")
 
 
 class Contents(NamedTuple):
@@ -42,6 +49,12 @@ class OptimizerAccess:
             packed["unowned_state"] = state
         return Contents([hyperparameters(group) for group in groups], states, packed)
 
+    def adopt_engine_state(self, stored: Mapping[str, Any], order: Sequence[int | None], notes: list[str]) -> Any:
+        """The part of a stored `ENGINE_STATE` that `install` can use, with a note on any loss that matters."""
+        if "loss_scale" in stored:
+            notes.append(f"DeepSpeed's dynamic loss scale, {stored['loss_scale']['cur_scale']:g}, has no place here")
+        return {}
+
     def install(self, contents: Contents) -> None:
         tensors = self.tensors()
         numbers = iter(range(len(contents.states)))
@@ -49,15 +62,35 @@ class OptimizerAccess:
             {**group, "params": [next(numbers) for _ in members]}
             for group, members in zip(contents.groups, tensors, strict=True)
         ]
-        extra = dict(contents.extra)
+        extra = {key: value for key, value in contents.extra.items() if key != ENGINE_STATE}
         state = {number: each for number, each in enumerate(contents.states) if each} | extra.pop("unowned_state", {})
-        self.optimizer.load_state_dict({"state": state, "param_groups": groups, **extra})
+        with _same_group_objects(self.optimizer):
+            self.optimizer.load_state_dict({"state": state, "param_groups": groups, **extra})
+        in_integers = any(kind.__module__.startswith(_COUNT_IN_INTEGERS) for kind in type(self.optimizer).__mro__)
         for tensor, given in zip((tensor for members in tensors for tensor in members), contents.states, strict=True):
-            _undo_casts(self.optimizer.state.get(tensor, {}), given)
+            installed = self.optimizer.state.get(tensor, {})
+            _undo_casts(installed, given)
+            if in_integers and "step" in installed:
+                installed["step"] = int(installed["step"])
 
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+@contextmanager
+def _same_group_objects(optimizer: Any) -> Iterator[None]:
+    """torch replaces the groups, and a wrapper or scheduler that holds the old ones would then set a dead rate."""
+    held = optimizer.param_groups
+    groups = list(held)
+    yield
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        if group is not loaded:
+            group.clear()
+            group.update(loaded)
+    optimizer.param_groups[:] = groups
+    if vars(optimizer).get("param_groups", held) is not held:
+        optimizer.param_groups = held
 
 
 def _undo_casts(installed: State, given: State) -> None:

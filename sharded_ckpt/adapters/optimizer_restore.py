@@ -8,7 +8,7 @@ import torch
 from sharded_ckpt.adapters import dtensor
 from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
 from sharded_ckpt.adapters.optimizer import named_groups
-from sharded_ckpt.adapters.optimizer_access import Contents, OptimizerAccess, State
+from sharded_ckpt.adapters.optimizer_access import ENGINE_STATE, Contents, OptimizerAccess, State
 from sharded_ckpt.adapters.parameters import Named, ParameterNames
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
 from sharded_ckpt.errors import some
@@ -67,7 +67,10 @@ class OptimizerRestore:
             settings.append(self._settings(live_settings, [saved_groups[n] for n in dict.fromkeys(sources)]))
         filling.compare_names((*path, "state"), missing, [name for name in self._state if name not in found])
         extra = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
-        contents = Contents(settings, states, live.extra | filling.materialize(extra))
+        extra = live.extra | filling.materialize(extra)
+        engine_state = extra[ENGINE_STATE] if ENGINE_STATE in stored else {}
+        extra[ENGINE_STATE] = access.adopt_engine_state(engine_state, order, filling.findings.notes)
+        contents = Contents(settings, states, extra)
         filling.after.append(lambda: access.install(contents))
         return order
 

@@ -53,6 +53,7 @@ class Restore:
             self._filling.after.append(functools.partial(target.load_state_dict, loaded))
 
     def plan_optimizer(self, path: Path, access: Any, stored: Any, weights: list[Mapping[str, Any]]) -> None:
+        access = self._live.through_wrapper(access)
         order = OptimizerRestore(path, weights, self._filling).plan(access, self._live.names, stored)
         self._group_orders[id(access.optimizer.param_groups[0])] = order
 

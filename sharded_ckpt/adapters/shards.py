@@ -1,9 +1,11 @@
 """This rank's part of a tensor, whichever library laid it out."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.memory import copy_values
@@ -30,6 +32,33 @@ def whole_shards(tensor: torch.Tensor, peers: Peers = ()) -> Shards:
     if not tensor.numel():
         return Shards(shape, tensor.dtype, (), (), peers)
     return Shards(shape, tensor.dtype, (whole(shape),), (tensor.detach() if tensor.requires_grad else tensor,), peers)
+
+
+def require_memory(tensor: torch.Tensor) -> None:
+    kind = type(tensor)
+    if kind is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise CheckpointError("it belongs to a lazy module that has no shape yet. Run one forward pass first.")
+        if not issubclass(kind, torch.nn.Parameter) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise CheckpointError(
+                f"it is a {kind.__name__}, a tensor subclass whose memory layout we do not know. "
+                "Have state_dict return plain tensors for it."
+            )
+    if tensor.is_meta:
+        raise CheckpointError("it is on the meta device and has no memory. Call module.to_empty(device=...) first.")
+
+
+_peers: "weakref.WeakKeyDictionary[Any, Peers]" = weakref.WeakKeyDictionary()
+
+
+def peers_of(group: Any) -> Peers:
+    """A process group's ranks; all ranks for None. Always the same tuple, which saves comparing a thousand ranks."""
+    if not dist.is_initialized():
+        return ()
+    group = dist.group.WORLD if group is None else group
+    if group not in _peers:
+        _peers[group] = tuple(sorted(dist.get_process_group_ranks(group)))
+    return _peers[group]
 
 
 class FlatRange(NamedTuple):
@@ -69,6 +98,14 @@ class StandIn(torch.Tensor):
             cls, shards.shape, dtype=shards.dtype, device=torch.device("cpu")
         )
         stand_in.shards, stand_in.mirrors = shards, mirrors
+        return stand_in
+
+    @staticmethod
+    def for_parameter(original: torch.Tensor, shards: Shards, mirrors: Sequence[Shards] = ()) -> "StandIn":
+        """A state_dict override may ask whether it is a Parameter, or whether it is frozen."""
+        with torch.inference_mode(False):
+            stand_in = StandIn(shards, mirrors).requires_grad_(original.requires_grad)
+        vars(stand_in)["_is_param"] = True
         return stand_in
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -10,6 +10,7 @@ from torch import nn
 from sharded_ckpt.adapters import module, optimizer
 from sharded_ckpt.adapters.flatten import too_deep
 from sharded_ckpt.adapters.model import Model
+from sharded_ckpt.adapters.optimizer_access import OptimizerAccess
 from sharded_ckpt.adapters.parameters import ParameterNames
 from sharded_ckpt.adapters.random_streams import GeneratorStream
 from sharded_ckpt.adapters.shards import Peers
@@ -71,6 +72,11 @@ class LiveState:
             self._names = ParameterNames(self.models, loose)
         return self._names
 
+    def through_wrapper(self, access: OptimizerAccess) -> OptimizerAccess:
+        """The way to an optimizer's state, if a module in the state, such as a DeepSpeed engine, has taken it over."""
+        key = id(access.optimizer)
+        return next((model.optimizers[key] for model in self.models.values() if key in model.optimizers), access)
+
     def capture(self) -> dict[Any, Any]:
         """The state with each live object replaced by its contents. Tensors are not copied."""
         # Modules come first: their `state_dict` puts FSDP2's sharded parameters back in place.
@@ -94,6 +100,6 @@ class LiveState:
         if access is None:
             return stateful(value).state_dict()
         try:
-            return optimizer.capture(access, self.names, self.replicas)
+            return optimizer.capture(self.through_wrapper(access), self.names, self.replicas)
         except CheckpointError as error:
             raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from None

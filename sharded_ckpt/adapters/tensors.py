@@ -6,8 +6,7 @@ from typing import Any, TypeGuard
 import torch
 
 from sharded_ckpt.adapters import dtensor
-from sharded_ckpt.adapters.shards import Shards, StandIn, whole_shards
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.adapters.shards import Shards, StandIn, require_memory, whole_shards
 
 
 def is_dense(value: object) -> TypeGuard[torch.Tensor]:
@@ -25,9 +24,9 @@ def shards_of(tensor: torch.Tensor) -> Shards:
     if isinstance(tensor, StandIn):
         return tensor.shards
     if dtensor.is_dtensor(tensor):
-        _require_memory(dtensor.local_tensor(tensor))
+        require_memory(dtensor.local_tensor(tensor))
         return dtensor.shards_of(tensor)
-    _require_memory(tensor)
+    require_memory(tensor)
     return whole_shards(tensor)
 
 
@@ -40,17 +39,3 @@ def identity(tensor: Any) -> Hashable:
         tensor = dtensor.local_tensor(tensor)
     memory = tensor.untyped_storage()._cdata, tensor.storage_offset()
     return memory, shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-
-
-def _require_memory(tensor: torch.Tensor) -> None:
-    kind = type(tensor)
-    if kind is not torch.Tensor:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise CheckpointError("it belongs to a lazy module that has no shape yet. Run one forward pass first.")
-        if not issubclass(kind, torch.nn.Parameter) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise CheckpointError(
-                f"it is a {kind.__name__}, a tensor subclass whose memory layout we do not know. "
-                "Have state_dict return plain tensors for it."
-            )
-    if tensor.is_meta:
-        raise CheckpointError("it is on the meta device and has no memory. Call module.to_empty(device=...) first.")

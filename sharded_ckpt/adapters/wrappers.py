@@ -4,15 +4,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
+from sharded_ckpt.adapters import deepspeed_engine, fsdp1
+from sharded_ckpt.adapters.libraries import loaded_class
 from sharded_ckpt.adapters.model import Model
+from sharded_ckpt.adapters.shards import peers_of
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 
 
 def _peel_ddp(ddp: Any, model: Model) -> nn.Module:
-    peers = tuple(dist.get_process_group_ranks(ddp.process_group))
+    peers = peers_of(ddp.process_group)
     for name, parameter in ddp.module.named_parameters():
         # DDP keeps equal only what it reduces gradients for.
         if name not in ddp.parameters_to_ignore and is_dense(parameter) and not is_sharded(parameter):
@@ -25,10 +27,12 @@ def _child(name: str) -> Callable[[Any, Model], nn.Module]:
     return lambda wrapper, _: getattr(wrapper, name)
 
 
-# Module, class, and how to get inside. A library that is not imported cannot have wrapped anything.
+# Module, class, and how to get inside.
 _WRAPPERS: list[tuple[str, str, Callable[[Any, Model], nn.Module]]] = [
     ("torch.nn.parallel", "DistributedDataParallel", _peel_ddp),
     ("torch.nn.parallel", "DataParallel", _child("module")),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", fsdp1.peel),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", deepspeed_engine.peel),
     ("torch._dynamo.eval_frame", "OptimizedModule", _child("_orig_mod")),
     (
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
@@ -42,7 +46,7 @@ _WRAPPERS: list[tuple[str, str, Callable[[Any, Model], nn.Module]]] = [
 
 def unwrap(root: nn.Module) -> Model:
     model = Model(root)
-    known = [(getattr(sys.modules[module], name), peel) for module, name, peel in _WRAPPERS if module in sys.modules]
+    known = [(kind, peel) for module, name, peel in _WRAPPERS if (kind := loaded_class(module, name))]
     kinds = tuple(kind for kind, _ in known)
     plain_of: dict[nn.Module, nn.Module] = {}
 
@@ -60,4 +64,7 @@ def unwrap(root: nn.Module) -> Model:
         return module
 
     model.module = visit(root)
+    if "deepspeed" in sys.modules:
+        outside = dict.fromkeys(each for each in plain_of.values() if each not in model.in_engine)
+        deepspeed_engine.expose_without_engine(outside, model)
     return model
