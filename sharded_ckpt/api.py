@@ -32,7 +32,6 @@ def save_async(path: PathLike, state: Mapping[Any, Any], **options: Any) -> Pend
 
 def load(path: PathLike, state: Mapping[Any, Any], **options: Any) -> LoadReport:
     """Fill the entries that `state` names, in place; plain values are replaced in `state`. Every rank calls this."""
-    background.settle()
     with together(f"load {path}", options) as (team, parsed):
         loading = Load(team, path, parsed)
         loading.into(team, state)
@@ -41,21 +40,18 @@ def load(path: PathLike, state: Mapping[Any, Any], **options: Any) -> LoadReport
 
 def latest(folder: PathLike, **options: Any) -> str | None:
     """The newest complete checkpoint in `folder`, or None if none was begun. Every rank calls this."""
-    background.settle()
     with together(f"search {folder}", options) as (team, parsed):
         return folders.latest(team, agree_on_path(team, folder), parsed)
 
 
 def remove(path: PathLike, **options: Any) -> None:
     """Delete a checkpoint from every disk, leaving any file that is not ours. Every rank calls this."""
-    background.settle()
     with together(f"remove {path}", options) as (team, parsed):
         folders.remove(team, agree_on_path(team, path), parsed)
 
 
 def read(path: PathLike, **options: Any) -> dict[Any, Any]:
     """The whole checkpoint as plain values and CPU tensors, in one process. Per-rank values are rank 0's."""
-    background.settle()
     with together(f"read {path}", options, alone=True) as (team, parsed):
         loading, filling = Load(team, path, parsed), Filling({})
         tree: dict[Any, Any] = filling.materialize(loading.tree(team, None, as_saved=False))
@@ -65,7 +61,6 @@ def read(path: PathLike, **options: Any) -> dict[Any, Any]:
 
 def verify(path: PathLike, **options: Any) -> None:
     """Check every checksum, in one process. Raises an error that lists all that is damaged or missing."""
-    background.settle()
     with together(f"verify {path}", options, alone=True) as (team, parsed):
         if damage := damage_in(Load(team, path, parsed).checkpoint, parsed):
             raise CheckpointError("\n".join(damage))
@@ -78,7 +73,6 @@ def _prepared(path: PathLike, state: Mapping[Any, Any], options: Mapping[str, An
         live = LiveState(state)
         return Flattened(live.capture(), live.replicas)
 
-    background.settle()
     saving = Save(path, options)
     saving.prepare(flatten)
     return saving

@@ -31,8 +31,10 @@ def is_raw(tensor: torch.Tensor) -> bool:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A raw tensor's memory. The view does not keep the tensor alive."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    """A raw tensor's memory."""
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]  # a thread that was stuck on storage may outlive its caller
+    return memoryview(memory).cast("B")
 
 
 def tensor_of(data: bytes) -> torch.Tensor:

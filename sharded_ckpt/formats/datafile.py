@@ -98,15 +98,19 @@ def write(
     return manifest.File(name, rank, socket.gethostname(), covered + len(table), BLOCK_SIZE, checksum)
 
 
+def _listing_of(dtype: torch.dtype, shape: Shape, start: int, end: int) -> _Listed:
+    """A dtype that safetensors lacks is listed as its bytes."""
+    name = SAFETENSORS_DTYPES.get(dtype)
+    return _Listed(name or "U8", shape if name else (*shape, dtype.itemsize), (start, end))
+
+
 def _header(pieces: Sequence[Piece]) -> tuple[bytes, int]:
     """The header, and how many bytes precede the checksum table."""
     listing: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for path, offset, data in pieces:
         start, end = end, end + data.nbytes
-        dtype = SAFETENSORS_DTYPES.get(data.dtype)
-        shape = tuple(data.shape) if dtype else (*data.shape, data.itemsize)
-        listing[_piece_name(path_name(path), offset)] = _Listed(dtype or "U8", shape, (start, end))
+        listing[_piece_name(path_name(path), offset)] = _listing_of(data.dtype, tuple(data.shape), start, end)
     text = msgspec.json.encode(listing)[:-1]
     # The table's size depends on the header's, so the header leaves a fixed room for the table's entry.
     length = -(-(8 + len(text) + 160) // 64) * 64 - 8
@@ -174,9 +178,10 @@ class CheckedFile:
 
     def locate(self, address: Hashable, box: Box, dtype: torch.dtype) -> Extent:
         listed = self._listing.get(_piece_name(address, box.offset))
-        if listed is None or listed.data_offsets[1] - listed.data_offsets[0] != box.volume * dtype.itemsize:
+        start = listed.data_offsets[0] if listed else 0
+        if listed != _listing_of(dtype, box.size, start, start + box.volume * dtype.itemsize) or start < 0:
             raise manifest.damaged(self.where, f"it does not hold {address} as the manifest describes it")
-        return Extent(self._data_start + listed.data_offsets[0], row_major_strides(box.size))
+        return Extent(self._data_start + start, row_major_strides(box.size))
 
     def window(self, start: int, stop: int) -> "_CheckedWindow":
         if not 0 <= start <= stop <= self.covered:

@@ -1,12 +1,15 @@
 """`sharded_ckpt.json`: its schema, its encoding, and the names of the files around it. See docs/format.md."""
 
+import math
 import re
+from collections import Counter
 from typing import Annotated, Literal
 
 import msgspec
 import xxhash
 
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.memory import DTYPES
 from sharded_ckpt.storage.base import Folder
 
 MANIFEST = "sharded_ckpt.json"
@@ -15,7 +18,7 @@ KNOWN_FEATURES: frozenset[str] = frozenset()
 # A rank keeps its own value under this key at any world size, so that no two ranks share a random stream.
 RANDOM_STREAMS = "__random_streams__"
 
-MAX_MANIFEST_BYTES = 2**30
+MAX_MANIFEST_BYTES = 2**28
 MAX_PATH_LENGTH = 100
 MAX_DIMENSIONS = 64
 
@@ -99,6 +102,11 @@ def save_id_of(name: str) -> str | None:
 
 def encode(manifest: Manifest) -> bytes:
     body = msgspec.json.encode(manifest)[:-1]
+    if len(body) + _SEAL_LENGTH > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"its manifest would be larger than {MAX_MANIFEST_BYTES} bytes, and could not be loaded. "
+            "Stack small tensors, and values that differ between ranks, into larger tensors."
+        )
     return body + _SEAL % xxhash.xxh3_64_hexdigest(body).encode()
 
 
@@ -117,6 +125,7 @@ def decode(data: bytes, where: str) -> Manifest:
             raise ValueError("its checksum does not match")
         manifest = msgspec.json.decode(data, type=Manifest)
         _check_references(manifest)
+        _check_sizes(manifest)
     except (ValueError, RecursionError) as error:
         raise damaged(where, str(error)) from error
     return manifest
@@ -127,10 +136,9 @@ def damaged(where: str, cause: str) -> CheckpointError:
 
 
 def read_bytes(folder: Folder) -> bytes | None:
-    data = folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)
-    if data is not None and len(data) > MAX_MANIFEST_BYTES:
+    if (size := folder.size(MANIFEST)) is not None and size > MAX_MANIFEST_BYTES:
         raise damaged(folder / MANIFEST, f"it is larger than {MAX_MANIFEST_BYTES} bytes")
-    return data
+    return None if size is None else folder.read(MANIFEST, MAX_MANIFEST_BYTES)
 
 
 def peek(folder: Folder) -> tuple[int, str] | None:
@@ -146,6 +154,8 @@ def _check_references(manifest: Manifest) -> None:
         if file.name != data_file_name(manifest.save_id, file.rank):
             raise ValueError(f"{file.name!r} is not the name of one of its data files")
     writers = {file.rank for file in manifest.files}
+    if len(writers) < len(manifest.files):
+        raise ValueError("it lists a file twice")
     dimensions = []
     for layout in manifest.layouts:
         boxes = [box for version in layout for box in version.boxes]
@@ -158,3 +168,21 @@ def _check_references(manifest: Manifest) -> None:
         has_data = entry.kind in ("tensor", "blob")
         if has_data and (entry.dtype is None or entry.shape is None or dimensions[entry.layout] - {len(entry.shape)}):
             raise ValueError(f"{entry.path} has no dtype, or a shape that does not fit its boxes")
+
+
+def _check_sizes(manifest: Manifest) -> None:
+    """No tensor is larger than its boxes, nor they than their files, so a load allocates no more than is stored."""
+    volumes = [{sum(math.prod(size) for _, _, size in each.boxes) for each in layout} for layout in manifest.layouts]
+    bytes_per_element = [0] * len(manifest.layouts)
+    for entry in manifest.entries:
+        if entry.kind in ("tensor", "blob") and entry.shape is not None:
+            if volumes[entry.layout] != {math.prod(entry.shape)}:
+                raise ValueError(f"the stored pieces of {'.'.join(map(str, entry.path))} overlap or leave a gap")
+            bytes_per_element[entry.layout] += DTYPES[entry.dtype].itemsize if entry.dtype in DTYPES else 1
+    claimed: Counter[int] = Counter()
+    for layout, weight in zip(manifest.layouts, bytes_per_element, strict=True):
+        for writer, _, size in (box for version in layout for box in version.boxes):
+            claimed[writer] += weight * math.prod(size)
+    for file in manifest.files:
+        if claimed[file.rank] > file.size:
+            raise ValueError(f"its tensors are larger than their file, {file.name}")

@@ -29,7 +29,7 @@ class NativeSource(Source):
             file.name: FileFacts(file.size, f"rank {file.rank} on host {file.host}") for file in self.manifest.files
         }
         self._file_of_rank = {file.rank: file for file in self.manifest.files}
-        self._boxes: dict[tuple[int, int], tuple[list[Box], list[str], int]] = {}
+        self._boxes: dict[tuple[int, int], tuple[list[Box], list[str]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeSource, (self._data, self.where)
@@ -50,13 +50,9 @@ class NativeSource(Source):
         if (entry.layout, version) not in self._boxes:
             listed = self.manifest.layouts[entry.layout][version].boxes
             boxes = [Box(offset, size) for _, offset, size in listed]
-            files = [self._file_of_rank[writer] for writer, _, _ in listed]
-            widest = min((file.size // max(box.volume, 1) for file, box in zip(files, boxes, strict=True)), default=16)
-            self._boxes[entry.layout, version] = boxes, [file.name for file in files], widest
-        boxes, names, widest = self._boxes[entry.layout, version]
+            self._boxes[entry.layout, version] = boxes, [self._file_of_rank[writer].name for writer, _, _ in listed]
+        boxes, names = self._boxes[entry.layout, version]
         dtype = dtype_named(entry.dtype)
-        if dtype.itemsize > widest:
-            raise manifest.damaged(self.where, f"{dotted(entry.path)} is larger than its file")
         order = number - (dtype.itemsize << 32)
         return StoredTensor(dotted(entry.path), dtype, entry.shape, boxes, names, path_name(entry.path), order)
 
@@ -138,6 +134,8 @@ class _TreeBuilder:
             if entry.kind in ("list", "tuple"):
                 items = [self._node((*path, index)) for index in range(value)]
                 return items if entry.kind == "list" else tuple(items)
+            if len(set(_listed(value))) < len(value):  # repeated at each level, a key would multiply the tree
+                raise ValueError("a key is repeated")
             steps = value if all(map(values.is_path_key, value)) else range(len(value))
             pairs = [(key, self._node((*path, step))) for key, step in zip(value, steps, strict=True)]
             return dict(pairs) if entry.kind == "dict" else OrderedDict(pairs)
@@ -164,7 +162,7 @@ class _TreeBuilder:
 
     def _tie_target(self, entry: Entry) -> Path:
         with self._well_formed(entry.path):
-            target = tuple(self._value(entry.path, entry.value))
+            target = tuple(_listed(self._value(entry.path, entry.value)))
             hash(target)
         return target
 
@@ -180,3 +178,10 @@ class _TreeBuilder:
             yield
         except (TypeError, ValueError, OverflowError) as error:
             raise manifest.damaged(self._source.where, f"the entry for {dotted(path)} is malformed") from error
+
+
+def _listed(value: Any) -> list[Any]:
+    """A stored `range` iterates as well, but at any length."""
+    if type(value) is not list:
+        raise TypeError("a list was expected")
+    return value

@@ -26,6 +26,7 @@ from sharded_ckpt.memory import DTYPE_NAMES, dtype_named
 
 MAX_DEPTH = 100
 
+_NUMPY_DTYPE = re.compile(r"[<>|][biufcmMSUV][0-9]+(\[\w+\])?")
 _FACTORIES = {factory.__name__: factory for factory in (int, float, str, bool, list, dict, set, tuple)}
 _PATHS = {kind.__name__: kind for kind in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 
@@ -106,7 +107,9 @@ def decode(data: bytes | msgspec.Raw, *, weights_only: bool) -> Any:
 
     try:
         return restore(msgspec.json.decode(data), 0)
-    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RuntimeError, struct.error) as error:
         raise CheckpointError(f"its stored value is malformed ({error!r}). Use another checkpoint.") from error
 
 
@@ -121,6 +124,8 @@ def _take_apart(value: Any) -> tuple[str, Any] | None:
         return "defaultdict", [getattr(value.default_factory, "__name__", None), *_interleaved(value)]
     if isinstance(value, np.generic) or kind is np.ndarray:
         if value.dtype.hasobject or value.dtype.fields is not None or not value.dtype.itemsize:
+            return None
+        if not _NUMPY_DTYPE.fullmatch(value.dtype.str):
             return None
         shape = list(value.shape) if kind is np.ndarray else None
         return "numpy", [value.dtype.str, shape, _base64(value.tobytes())]
@@ -147,7 +152,9 @@ def _base64(data: bytes) -> str:
 
 
 def _numpy(dtype: str, shape: list[int] | None, data: str) -> Any:
-    flat = np.frombuffer(bytearray(base64.b64decode(data)), dtype=np.dtype(dtype))  # refuses object arrays
+    if type(dtype) is not str or not _NUMPY_DTYPE.fullmatch(dtype) or type(shape) not in (list, type(None)):
+        raise ValueError("not a plain NumPy array")
+    flat = np.frombuffer(bytearray(base64.b64decode(data)), dtype=np.dtype(dtype))
     return flat.reshape(())[()] if shape is None else flat.reshape(shape)
 
 

@@ -34,6 +34,11 @@ class Request(NamedTuple):
 Read = tuple[Request, torch.Tensor]
 
 
+class Failure(NamedTuple):
+    cause: str
+    is_damage: bool  # and not an I/O error, which another rank may be spared even on the same disk
+
+
 class _Segment(NamedTuple):
     start: int
     stop: int
@@ -54,7 +59,7 @@ class BoxReader:
     """Failures are collected by file and not raised, since another rank may have a good copy."""
 
     def __init__(self, team: Team, source: Source, folder_of: Mapping[str, Folder], options: Options) -> None:
-        self.failures: dict[str, str] = {}
+        self.failures: dict[str, Failure] = {}
         self._team = team
         self._source = source
         self._folder_of = folder_of
@@ -76,19 +81,20 @@ class BoxReader:
 
         size = sum(target.nbytes for each in reads.values() for _, target in each)
         count = min(self._threads, max(len(reads), size // self._job_bytes))
-        return [lambda: self._work(iter(next_job, None), Scratch())] * count
+        return [lambda: self._work(iter(next_job, None), Scratch(), counted=True)] * count
 
     def read(self, reads: Mapping[str, Sequence[Read]], scratch: Scratch) -> bool:
         """Do these reads on the calling thread, and say whether all succeeded."""
-        self._work(self._jobs(reads), scratch)
+        self._work(self._jobs(reads), scratch, counted=False)  # whoever is sent these bytes counts them
         return self.failures.keys().isdisjoint(reads)
 
-    def _work(self, jobs: Iterator[tuple[_OpenFile, list[_Segment]]], scratch: Scratch) -> None:
+    def _work(self, jobs: Iterator[tuple[_OpenFile, list[_Segment]]], scratch: Scratch, *, counted: bool) -> None:
         with self._team.working(), torch.inference_mode():
             for opened, segments in jobs:
                 if opened.name not in self.failures:
                     with self._noting_failure(opened.name):
                         self._run(opened.file, segments, scratch)
+                self._team.advance(sum(segment.target.nbytes for segment in segments) if counted else 0)
 
     def _run(self, file: DataFile, segments: list[_Segment], scratch: Scratch) -> None:
         window = file.window(segments[0].start, max(segment.stop for segment in segments))
@@ -99,7 +105,6 @@ class BoxReader:
                 staged = scratch.take((stop - start) // dtype.itemsize, dtype, pinned=target.is_cuda)
                 window.read_into(bytes_of(staged), start)
                 copy_values(target, staged.as_strided(target.shape, strides))
-        self._team.advance(sum(segment.stop - segment.start for segment in segments))
 
     def _jobs(self, reads: Mapping[str, Sequence[Read]]) -> Iterator[tuple[_OpenFile, list[_Segment]]]:
         """Runs of segments that lie close together in one file."""
@@ -147,7 +152,7 @@ class BoxReader:
         except SharedFailure:
             raise
         except (OSError, CheckpointError) as error:
-            self.failures.setdefault(name, explain(error))
+            self.failures.setdefault(name, Failure(explain(error), not isinstance(error, OSError)))
 
 
 def _is_row_major(size: Shape, strides: Shape) -> bool:

@@ -16,7 +16,7 @@ import xxhash
 from sharded_ckpt.errors import CheckpointError, explain, some
 from sharded_ckpt.formats.stored import FileFacts, StoredTensor, Want
 from sharded_ckpt.loading import streams
-from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
+from sharded_ckpt.loading.box_reader import BoxReader, Failure, Read, Request
 from sharded_ckpt.loading.finding import Checkpoint
 from sharded_ckpt.memory import synchronize, view_of
 from sharded_ckpt.options import Options
@@ -36,7 +36,7 @@ class _Pending(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    files: list[str]
+    files: dict[str, bool]  # with whether a read of it has failed on this rank's disk
     flaws: dict[str, str]  # files that are there but unusable
 
 
@@ -52,6 +52,7 @@ class Schedule:
         self._folder_of: dict[str, Folder] = {}
         self._looked_for: set[str] = set()
         self._flaws: dict[str, str] = {}
+        self._doubted: set[str] = set()
         self._assign()
 
     def run(self) -> None:
@@ -59,22 +60,26 @@ class Schedule:
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             failures, unfinished = self._attempt()
             verdict = self._team.decide(
-                [(name, self._folder_of[name].identity(), cause) for name, cause in failures.items()],
+                [(name, self._folder_of[name].identity(), *failure) for name, failure in failures.items()],
                 lambda reports: [(rank, *failure) for rank, each in enumerate(reports) for failure in each],
             )
             if not verdict:
                 synchronize(self._targets)
                 return
-            for rank, name, identity, cause in verdict:
-                self._flaws.setdefault(name, f"{cause} (Read by rank {rank}.)")
-                if name in self._folder_of and (
-                    rank == self._team.rank or self._folder_of[name].identity() == identity
-                ):
-                    del self._folder_of[name]
+            self._note(verdict)
             if attempt == _MAX_ATTEMPTS:
                 raise SharedFailure(self._flaws[verdict[0][1]])
             self._pending = {name: reads for name, reads in self._pending.items() if name in unfinished}
             self._assign()
+
+    def _note(self, failures: list[tuple[int, str, str, str, bool]]) -> None:
+        own_disk = functools.cache(lambda folder: folder.identity())
+        for rank, name, disk, cause, is_damage in failures:
+            self._flaws.setdefault(name, f"{cause} (Read by rank {rank}.)")
+            if name in self._folder_of and (rank == self._team.rank or own_disk(self._folder_of[name]) == disk):
+                self._doubted.add(name)
+                if is_damage or rank == self._team.rank:
+                    del self._folder_of[name]
 
     def _assign(self) -> None:
         """Find a server for each wanted file that its reader cannot see."""
@@ -85,7 +90,7 @@ class Schedule:
         if sought:
             self._look_for(self._listed(sought))
             flaws = {name: self._flaws[name] for name in sought if name in self._flaws}
-            offer = _Offer([name for name in sought if name in self._folder_of], flaws)
+            offer = _Offer({name: name in self._doubted for name in sought if name in self._folder_of}, flaws)
             self._servers = self._team.decide(offer, functools.partial(self._choose, sought))
 
     def _listed(self, names: list[str]) -> list[str]:
@@ -123,14 +128,17 @@ class Schedule:
                 holders[name].append(rank)
         lost = [name for name in sought if name not in holders]
         if not lost:
-            return choose_servers(holders)
+            trusted = {
+                name: [rank for rank in ranks if not offers[rank].files[name]] for name, ranks in holders.items()
+            }
+            return choose_servers({name: trusted[name] or holders[name] for name in holders})
         flaws = {name: flaw for offer in reversed(offers) for name, flaw in offer.flaws.items()}
         causes = [flaws[name] for name in lost if name in flaws][:3]
         if absent := [name for name in lost if name not in flaws]:
             causes.append(missing_files(self._checkpoint, absent))
         raise SharedFailure(" ".join(causes))
 
-    def _attempt(self) -> tuple[dict[str, str], set[str]]:
+    def _attempt(self) -> tuple[dict[str, Failure], set[str]]:
         """Returns the files that this rank failed to read, and those of which it still lacks some part."""
         team = self._team
         local_reader, server_reader = (
@@ -139,6 +147,7 @@ class Schedule:
         local = {
             name: [each.read for each in reads] for name, reads in self._pending.items() if name in self._folder_of
         }
+        team.expect(sum(each.read[1].nbytes for reads in self._pending.values() for each in reads))
         tasks = local_reader.tasks(local)
         not_received: set[str] = set()
         if self._servers:

@@ -80,7 +80,8 @@ def receive(team: Team, streams: Sequence[tuple[Stream, list[list[Read]]]], name
             )
             for reads, message in _arrivals(parent, messages, buffers):
                 relays = [(child, child.start(message)) for child in children]
-                team.advance(message.numel())  # also keeps a failed load from writing to live state any longer
+                # This also keeps a failed load from writing to live state any longer.
+                team.advance(sum(target.nbytes for _, target in reads))
                 if bytes_of(message)[0]:
                     _unpack(message, reads)
                 else:

@@ -9,18 +9,23 @@ import torch.distributed as dist
 from sharded_ckpt.errors import CheckpointError, name_ranks
 from sharded_ckpt.notices import warn
 from sharded_ckpt.options import Options, parse_options
+from sharded_ckpt.ranks import in_flight
 from sharded_ckpt.ranks.store_team import StoreTeam
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.storage.paths import PathLike, as_text
 
 
 def assemble(action: str, given: Mapping[str, Any], *, alone: bool = False) -> tuple[Team, Options]:
-    """Begin an operation. Even a bad option goes through the team, since perhaps only one rank passed it."""
+    """Begin an operation, once any background save has ended.
+
+    That save's error and a bad option both go through the team, since perhaps only one rank has them.
+    """
     # The exception is the group: without it there is no telling who the others are.
     group = parse_options({"process_group": given.get("process_group")}).process_group
     timeout = Options.timeout
     with suppress(CheckpointError):
         timeout = parse_options({"timeout": given.get("timeout")}).timeout
+    earlier = in_flight.collect()
     distributed = dist.is_available() and dist.is_initialized()
     group = group or (dist.group.WORLD if distributed else None)
     if alone or group is None or group.size() == 1:
@@ -29,6 +34,8 @@ def assemble(action: str, given: Mapping[str, Any], *, alone: bool = False) -> t
         team = StoreTeam(action, group, timeout)
     with team.guarded():
         team.begin()
+        if earlier is not None:
+            raise CheckpointError(f"an earlier background save failed. {earlier}") from earlier
         return team, parse_options(given)
 
 

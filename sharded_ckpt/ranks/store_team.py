@@ -5,6 +5,7 @@ shared counter. When that stands still for `timeout`, a waiting rank calls the r
 waiting too.
 """
 
+import json
 import pickle
 import threading
 import time
@@ -33,6 +34,7 @@ class StoreTeam(Team):
         self._channel = wire.channel_of(group)
         super().__init__(action, self._channel.global_ranks, timeout)
         self.rank, self.size = self._channel.rank, len(self.global_ranks)
+        self._collectives = _collectives_run(group)
         self._prefix: str | None = None
         self._rounds = 0
         self._own_keys: list[str] = []
@@ -53,7 +55,7 @@ class StoreTeam(Team):
             self._prefix = f"{self._channel.session}/{self._channel.operations}"
             if not self._skipped_by_this_rank():
                 break
-        self._set(f"arrived/{self.rank}", self.action)
+        self._sign("arrived")
         self._last_progress = time.monotonic()
         self._monitor.start()
 
@@ -93,6 +95,7 @@ class StoreTeam(Team):
         if self._gather(None, lambda _: [None]) is not None:
             self._agree_on(_SUCCESS)
         self._wait(lambda: self._has("verdict"))
+        self.progress.close()
         verdict = self._text("verdict")
         if verdict != _SUCCESS:
             self._failure = verdict
@@ -103,7 +106,8 @@ class StoreTeam(Team):
                 self._delete(self._own_keys)
             if self._say_goodbye(min(self.timeout, _LINGER_SECONDS)):
                 counters = [f"{number + 1}/reports" for number in range(self._rounds)]
-                self.forget_later([*counters, "verdict", "progress", "left", "roll call"])
+                self.forget_later([*counters, "verdict", "arrived", "progress", "moved", "expected", "left"])
+                self.forget_later(["roll call", "waiting"])
                 self._delete(self._own_keys)
 
     def _gather(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> Sequence[R] | None:
@@ -162,19 +166,20 @@ class StoreTeam(Team):
         quiet = time.monotonic() - max(waiting_since, self._last_progress)
         if quiet > min(_WARN_AFTER_SECONDS, self.timeout / 2) and not self._warned:
             self._warned = True
-            # One rank warns, or each does if rank 0 is the one that is absent.
-            absent = self._without("arrived") if self.rank == 0 or self._prefix is None else self._absent_leader()
-            if absent:
+            absent = self._without("arrived")
+            # The lowest rank that is present warns. Before there is a session, nobody knows who that is.
+            if absent and (self._prefix is None or absent[: self.rank] == list(range(self.rank))):
                 warnings.warn(
                     f"Still waiting for {name_ranks(absent)} to {self.action}. Every rank must make this call; "
                     f"it fails after timeout={self.timeout:g} s.",
                     stacklevel=2,
                 )
-        if quiet > self.timeout - self._roll_call_seconds and not self._working:
+        if self._working and quiet > 2 * self.timeout:  # a rank that was only waiting would have spoken by now
+            raise CheckpointError(
+                f"storage has not answered for {quiet:.0f} s. Check its mount, and raise timeout if it is only slow."
+            )
+        if not self._working and quiet > self.timeout - self._roll_call_seconds:
             raise SharedFailure(self._name_the_stalled())
-
-    def _absent_leader(self) -> list[int]:
-        return [] if self._has("arrived/0") else [0]
 
     def _name_the_stalled(self) -> str:
         limit = f"within timeout={self.timeout:g} s"
@@ -195,11 +200,18 @@ class StoreTeam(Team):
     def _without(self, mark: str) -> list[int]:
         if self._prefix is None:
             return [0]  # which has not opened a session
-        return [rank for rank in range(self.size) if not self._has(f"{mark}/{rank}")]
+        signed = set(map(int, self._text(mark).split())) if self._has(mark) else set()
+        return [rank for rank in range(self.size) if rank not in signed]
+
+    def _sign(self, mark: str) -> None:
+        """One list for all ranks, so that a thousand of them can each read it in one call."""
+        self._call(lambda store: store.append(self._key(mark), f"{self.rank} "))
 
     def _keep_watch(self) -> None:
         steps = progress = 0
-        with suppress(CheckpointError):  # the caller's own next store call reports a lost store
+        told = {"moved": 0, "expected": 0}
+        answered_roll = False
+        try:
             while not self._done.wait(self._tick):
                 moved, steps = self._steps != steps, self._steps
                 if (now := self._add("progress", int(moved))) != progress:
@@ -208,12 +220,30 @@ class StoreTeam(Team):
                     if (verdict := self._text("verdict")) != _SUCCESS:
                         self._failure = verdict
                     return
-                if self._waiting and not self._working and self._has("roll call"):
-                    self._set(f"waiting/{self.rank}", "1")
+                if self._waiting and not self._working and not answered_roll and self._has("roll call"):
+                    answered_roll = True
+                    self._sign("waiting")
+                self._share_progress(told)
+        except CheckpointError as error:
+            self._failure = self._failure or self._describe(error)
+
+    def _share_progress(self, told: dict[str, int]) -> None:
+        for name, count in (("expected", self.bytes_expected), ("moved", self.bytes_moved)):
+            if count != told[name]:
+                self._add(name, count - told[name])
+                told[name] = count
+        if self.rank == 0 and self.progress.is_due():
+            self.progress.show(self._add("moved", 0), self._add("expected", 0))
 
     def _skipped_by_this_rank(self) -> bool:
-        """Whether the others gave up on this operation without us, and we have since come for a different one."""
-        return self._has("abandoned") and self._text("abandoned") != self.action
+        """Whether the others gave up on this operation without us, and we have since come for a different one.
+
+        A rank that is merely late must get their error, or its state would be saved with theirs of a later step.
+        """
+        if not self._has("abandoned"):
+            return False
+        action, collectives = json.loads(self._text("abandoned"))
+        return bool(action != self.action or self._collectives > collectives)
 
     def _agree_on(self, failure: str) -> str:
         if self._prefix is None or self._store_lost:
@@ -231,7 +261,7 @@ class StoreTeam(Team):
         with suppress(CheckpointError):
             self._stop_monitor()
             if self._warned and self._without("arrived"):
-                self._set("abandoned", self.action)
+                self._set("abandoned", json.dumps([self.action, self._collectives]))
             stalled = time.monotonic() - self._last_progress > self.timeout / 2
             self._say_goodbye(self._roll_call_seconds if interrupted or stalled else min(self.timeout, _LINGER_SECONDS))
 
@@ -247,7 +277,7 @@ class StoreTeam(Team):
     def _stop_monitor(self) -> None:
         self._done.set()
         if self._monitor.is_alive():
-            self._monitor.join(self._tick)
+            self._monitor.join(self._roll_call_seconds)
 
     def _key(self, name: str) -> str:
         return f"{self._prefix}/{name}"
@@ -274,3 +304,11 @@ class StoreTeam(Team):
 
     def _delete(self, keys: Sequence[str]) -> None:
         self._call(lambda store: [store.delete_key(key) for key in keys])
+
+
+def _collectives_run(group: Any) -> int:
+    """How far training has come, as far as the backend says."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return 0

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from sharded_ckpt.errors import CheckpointError, explain
+from sharded_ckpt.progress import Progress
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # How long a failed operation waits for its threads, one of which may be stuck on a dead peer or a dead disk.
 _STOP_SECONDS = 2.0
+_PROGRESS_TICK_SECONDS = 0.2
 
 
 class SharedFailure(CheckpointError):
@@ -33,6 +35,8 @@ class Team:
         self.global_ranks = global_ranks
         self.timeout = timeout
         self.bytes_moved = 0
+        self.bytes_expected = 0
+        self.progress = Progress(action)
         self.caveat = ""  # added to any error from here on
         self._failure: str | None = None
         self._lock = threading.Lock()
@@ -54,6 +58,10 @@ class Team:
 
     def receive(self, key: str) -> object:
         raise NotImplementedError("a team of one has nobody to hear from")
+
+    def expect(self, count: int) -> None:
+        """Announce bytes that this rank is about to `advance` through."""
+        self.bytes_expected += count
 
     def advance(self, count: int = 0) -> None:
         """Note progress, which keeps the other ranks waiting, and stop here if the operation has failed."""
@@ -112,6 +120,7 @@ class Team:
         try:
             yield
         except BaseException as error:
+            self.progress.close()
             message = self._fail(error)
             self._leave(interrupted=not isinstance(error, Exception))
             if not isinstance(error, Exception):
@@ -123,18 +132,23 @@ class Team:
 
     def finish(self) -> None:
         """Call last, within `guarded`. It returns on every rank or on none."""
+        self.progress.close()
 
     def _watch(self, finished: Callable[[], bool], changed: threading.Event) -> None:
         while not finished():
-            changed.wait()
+            changed.wait(_PROGRESS_TICK_SECONDS)
+            self.progress.show(self.bytes_moved, self.bytes_expected)
 
     def _fail(self, error: BaseException) -> str:
         if self._failure is None:
-            where = ""
-            if self.size > 1 and not isinstance(error, SharedFailure):
-                where = f" on rank {self.rank} (host {socket.gethostname()}, pid {os.getpid()})"
-            self._failure = self._agree_on(f"Could not {self.action}{where}: {explain(error)}{self.caveat}")
+            self._failure = self._agree_on(self._describe(error))
         return self._failure
+
+    def _describe(self, error: BaseException) -> str:
+        where = ""
+        if self.size > 1 and not isinstance(error, SharedFailure):
+            where = f" on rank {self.rank} (host {socket.gethostname()}, pid {os.getpid()})"
+        return f"Could not {self.action}{where}: {explain(error)}{self.caveat}"
 
     def _agree_on(self, failure: str) -> str:
         return failure

@@ -1,63 +1,17 @@
-"""Saves that finish on a thread of their own. One is in flight at a time, and its failure cannot go unseen."""
+"""Saves that finish on a thread of their own, from a copy of the state."""
 
-import atexit
-import os
-import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from sharded_ckpt.errors import CheckpointError, explain
 from sharded_ckpt.formats.datafile import Piece
 from sharded_ckpt.memory import collector_paused, copy_values, synchronize
+from sharded_ckpt.ranks.in_flight import PendingSave, after_commit, launch, settle
 from sharded_ckpt.saving.save import Save
 
+__all__ = ["PendingSave", "after_commit", "settle", "start"]
+
 _ALIGNMENT = 64
-
-
-class PendingSave:
-    """A save whose state has been copied, and is being written."""
-
-    def __init__(self, write: Callable[[], None]) -> None:
-        self._error: BaseException | None = None
-        self._reported = False
-        self._lock = threading.Lock()
-        self._follow_ups: list[Callable[[], object]] | None = [write]
-        # Not a daemon, so that the interpreter waits for it.
-        self._thread = threading.Thread(target=self._run, name="ckpt-save", daemon=False)
-        self._thread.start()
-
-    def done(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
-        return not self._thread.is_alive()
-
-    def wait(self) -> None:
-        """Return once the checkpoint is durable, or raise the save's error."""
-        self._thread.join()
-        if self._error is not None:
-            self._reported = True
-            if isinstance(self._error, CheckpointError):
-                raise self._error
-            raise CheckpointError(f"A step after a background save failed: {explain(self._error)}") from self._error
-
-    def _follow_with(self, action: Callable[[], object]) -> bool:
-        with self._lock:
-            if self._follow_ups is not None:
-                self._follow_ups.append(action)
-            return self._follow_ups is not None
-
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                if self._error is not None or not self._follow_ups:
-                    self._follow_ups = None
-                    return
-                action = self._follow_ups.pop(0)
-            try:
-                action()
-            except BaseException as error:
-                self._error = error
 
 
 class _Stage:
@@ -113,49 +67,11 @@ class _Stage:
 
 
 _stage = _Stage()
-_in_flight: PendingSave | None = None
 
 
 def start(save: Save) -> PendingSave:
     """Copy a prepared save's pieces, and write them in the background."""
-    global _in_flight
     with save.guarded(), collector_paused():
         save.pieces = _stage.copy(save.pieces)
-    _in_flight = PendingSave(save.write)
-    return _in_flight
-
-
-def settle() -> None:
-    """Wait for the save in flight, and raise its error unless that has been raised already."""
-    global _in_flight
-    pending = _in_flight
-    if pending is not None and threading.current_thread() is not pending._thread:
-        pending._thread.join()
-        _in_flight = None
-        if not pending._reported:
-            pending.wait()
-
-
-def after_commit(action: Callable[[], object]) -> None:
-    """Run an action once the save in flight has committed, without waiting for it; at once if there is none."""
-    if _in_flight is None or not _in_flight._follow_with(action):
-        settle()
-        action()
-
-
-@atexit.register
-def _settle_at_exit() -> None:
-    try:
-        settle()
-    except CheckpointError as error:
-        print(f"sharded_ckpt: a background save failed. {error}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-        os._exit(1)  # an exception here would be printed, and the status would still be 0
-
-
-def _forget_in_child() -> None:
-    global _in_flight
-    _in_flight = None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+    save.team.progress.on_terminal = False  # training's own progress bar is there
+    return launch(save.write)

@@ -1,17 +1,21 @@
 """The steps that keep a path wholly old or wholly new, even when two jobs save to it at once.
 
-A save starts by creating a claim, and commits by renaming that claim to be the manifest. Whoever clears away another
-save's files deletes its claims first, and then looks at the manifest: after that, the other save either is the
-checkpoint or never can be.
+A save starts by creating a claim, and commits by renaming that claim to be the manifest. To clear away other saves'
+files it lists them, commits, deletes their claims, and then checks that it is still the checkpoint on every disk: after
+that, none of them can become it. S3 cannot rename, so there a save commits only if nobody has since it began.
 """
 
 import time
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.storage.base import Folder
+
+# Above any real clock. A manifest that claims more is damaged, and must not use up the numbers.
+_MAX_CREDIBLE_ORDER = 2**63 - 2**40
 
 
 def claim_disks(team: Team, folder: Folder, save_id: str) -> list[int]:
@@ -25,10 +29,12 @@ def claim_disks(team: Team, folder: Folder, save_id: str) -> list[int]:
         )
     folder.make()
     if team.rank == 0:
+        folder.watch(manifest.MANIFEST)
         folder.touch(manifest.claim_name(save_id, 0))
     team.barrier()  # rank 0's claim exists
     at_home = team.rank == 0 or folder.size(manifest.claim_name(save_id, 0)) is not None
     if not at_home:
+        folder.watch(manifest.MANIFEST)
         folder.touch(manifest.claim_name(save_id, team.rank))
     if team.decide(at_home, all):  # otherwise every other disk's claims now exist
         return [0] * team.size
@@ -44,27 +50,49 @@ def _settled(leaders: list[int]) -> list[int]:
     return leaders
 
 
+class Refused(CheckpointError):
+    """Another job came between, so this save has not been committed on this disk and never can be."""
+
+
+def reserve(folder: Folder, save_id: str, rank: int, data: bytes) -> list[str]:
+    """Make ready to publish, and return the data files of other saves that are here now."""
+    with _claim_needed(folder):
+        folder.reserve(manifest.claim_name(save_id, rank), data)
+    others = (name for name in folder.files() if manifest.save_id_of(name) not in (None, save_id))
+    return [name for name in others if manifest.claimant(name) is None]
+
+
 def publish(folder: Folder, save_id: str, rank: int, data: bytes) -> None:
-    try:
+    with _claim_needed(folder):
         folder.publish(manifest.claim_name(save_id, rank), manifest.MANIFEST, data)
+
+
+@contextmanager
+def _claim_needed(folder: Folder) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError:
-        raise CheckpointError(
+        raise Refused(
             f"another job saved to {folder.path}, or removed it, while this save was writing. "
             "Give each job a path of its own."
         ) from None
 
 
-def clear_debris(folder: Folder) -> None:
-    """Delete every file of ours that the committed checkpoint does not need."""
-    data_files = [name for name in folder.files() if manifest.save_id_of(name) and manifest.claimant(name) is None]
-    # Listed second, so that a save whose data we saw cannot have a claim that we did not see.
-    for name in folder.files():
-        if manifest.claimant(name) is not None:
-            folder.delete(name)
-    if (current := manifest.peek(folder)) is not None:
-        for name in data_files:
-            if manifest.save_id_of(name) != current[1]:
-                folder.delete(name)
+def shut_out_others(folder: Folder, save_id: str) -> bool:
+    """Delete every claim, and say whether this save is still the checkpoint here."""
+    claims = [name for name in folder.files() if manifest.claimant(name) is not None]
+    abort_uploads(folder, {manifest.save_id_of(name) for name in claims} - {save_id})
+    for name in claims:
+        folder.delete(name)
+    current = manifest.peek(folder)
+    return current is not None and current[1] == save_id
+
+
+def abort_uploads(folder: Folder, save_ids: Collection[str | None]) -> None:
+    """Free what killed saves were uploading. Call it before deleting their claims, which are the only sign of it."""
+    if save_ids:
+        with suppress(OSError):  # it takes a permission of its own, and a lifecycle rule does the same
+            folder.abort_uploads(lambda name: manifest.save_id_of(name) in save_ids)
 
 
 def discard(folder: Folder, save_id: str) -> None:
@@ -87,19 +115,21 @@ class Clock:
         self._looked_at: set[str] = set()
 
     def observe(self, order: int) -> None:
-        self._newest = max(self._newest, order)
+        if order < _MAX_CREDIBLE_ORDER:
+            self._newest = max(self._newest, order)
 
-    def next_beside(self, folder: Folder) -> int:
+    def next_beside(self, folder: Folder, advance: Callable[[], None] = lambda: None) -> int:
         siblings = []
         with suppress(OSError):
             parent = folder.parent()
             siblings = [parent.child(name) for name in parent.folders() if parent / name not in self._looked_at]
         for each in (folder, *siblings):
+            advance()
             with suppress(OSError, CheckpointError):
                 if (head := manifest.peek(each)) is not None:
                     self.observe(head[0])
                     self._looked_at.add(each.path)
-        return min(max(time.time_ns(), self._newest + 1), 2**63 - 1)
+        return max(time.time_ns(), self._newest + 1)
 
 
 clock = Clock()

@@ -18,8 +18,9 @@ def make_copies(team: Team, folder: Folder, save_id: str, copies: Sequence[Copy]
 
     def chunks(copy: Copy, scratch: Scratch) -> Iterator[tuple[int, torch.Tensor]]:
         for offset in range(0, copy.size, chunk_bytes):
-            yield offset, scratch.take(min(chunk_bytes, copy.size - offset))
-            team.advance()
+            chunk = scratch.take(min(chunk_bytes, copy.size - offset))
+            yield offset, chunk
+            team.advance(chunk.numel() if copy.receiver == team.rank else 0)
 
     def send() -> None:
         scratch = Scratch()
@@ -48,4 +49,5 @@ def make_copies(team: Team, folder: Folder, save_id: str, copies: Sequence[Copy]
                     with team.working():
                         stack.close()
 
+    team.expect(sum(copy.size for copy in copies if copy.receiver == team.rank))
     team.run([send, receive])

@@ -26,6 +26,8 @@ from sharded_ckpt.saving.inventory import take_inventory, uneven_steps
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import PathLike, open_folder
 
+_IN_DOUBT = " The path holds what it held before, or the whole new checkpoint."
+
 
 class _Report(NamedTuple):
     file: manifest.File | None
@@ -46,7 +48,8 @@ class Save:
         self._made_folder = False
         self._save_id = ""
         self._disks: list[int] = []
-        self._reported = self._committing = False
+        self._received: list[int] = []  # the ranks whose files this one makes copies of
+        self._bound = False  # whether a manifest may come to name this rank's files, which must then stay
         self._plan: WritePlan | None = None  # on rank 0
         self._manifest: manifest.Manifest | None = None  # on rank 0
 
@@ -75,27 +78,22 @@ class Save:
     def write(self) -> None:
         team, folder = self.team, self._folder
         assert folder is not None
-        leads_disk = self._disks[team.rank] == team.rank
         with self.guarded():
+            team.expect(sum(piece.data.nbytes for piece in self.pieces))
             (file,) = team.run([self._write_file]) if self.pieces else (None,)
             self.pieces = []
-            report = _Report(file, self._has_shards, commit.clock.next_beside(folder) if leads_disk else 0)
-            self._reported = True
+            order = commit.clock.next_beside(folder, team.advance) if self._leads_disk() else 0
+            self._bound = team.rank != 0 and not any(self._disks)
             # No rank is answered until every file is synced.
-            copies, chunk_bytes, data = team.scatter(report, self._conclude)
-            if any(self._disks):
+            copies, chunk_bytes, data = team.scatter(_Report(file, self._has_shards, order), self._conclude)
+            if copies:
+                self._received = [copy.sender for copy in copies if copy.receiver == team.rank]
                 make_copies(team, folder, self._save_id, copies, chunk_bytes)
-                team.barrier()  # every copy is synced
-            if leads_disk:
-                self._committing = True
-                commit.publish(folder, self._save_id, team.rank, data)
-            if any(self._disks):
-                team.barrier()  # every disk has the new manifest, so the old save is no longer needed
-            if leads_disk:
-                self._clear_debris(folder)
+            self._clear_away(folder, self._commit(folder, data))
             team.finish()
-        if self._manifest is not None and self.logged:
+        if self._manifest is not None:
             commit.clock.observe(self._manifest.order)
+        if self._manifest is not None and self.logged:
             size = size_text(len(data) + sum(file.size for file in self._manifest.files))
             ranks = f"{team.size} rank{'s' if team.size > 1 else ''}"
             log.info("Saved %s: %s from %s in %.2f s", self.path, size, ranks, time.monotonic() - self._started)
@@ -106,19 +104,21 @@ class Save:
             with self.team.guarded():
                 yield
         except BaseException:
-            if self._folder is not None and not self._committing:
+            if self._folder is not None and not self._bound:
                 self._tidy(self._folder)
             raise
 
+    def _leads_disk(self) -> bool:
+        return self.team.rank == 0 or self._disks[self.team.rank : self.team.rank + 1] == [self.team.rank]
+
     def _tidy(self, folder: Folder) -> None:
-        """A rank that has reported its file leaves it to its disk's leader, who knows if it is being committed."""
-        rank = self.team.rank
-        if rank == 0 or self._disks[rank : rank + 1] == [rank]:
+        if self._leads_disk():
             commit.discard(folder, self._save_id)
-        elif not self._reported:
+        else:
             with suppress(Exception):
-                folder.delete(manifest.data_file_name(self._save_id, rank))
-                folder.delete(manifest.claim_name(self._save_id, rank))
+                for rank in (self.team.rank, *self._received):
+                    folder.delete(manifest.data_file_name(self._save_id, rank))
+                folder.delete(manifest.claim_name(self._save_id, self.team.rank))
         if self._made_folder:
             folder.remove_if_empty()
 
@@ -129,9 +129,41 @@ class Save:
                 self._folder, self._save_id, self.team.rank, self.pieces, self.options, self.team.advance
             )
 
-    def _clear_debris(self, folder: Folder) -> None:
+    def _commit(self, folder: Folder, data: bytes) -> list[str]:
+        """Put the manifest on every disk. Returns the files on this one that it makes obsolete."""
+        team, several_disks = self.team, any(self._disks)
+        obsolete = commit.reserve(folder, self._save_id, team.rank, data) if self._leads_disk() else []
+        if several_disks:
+            team.barrier()  # every copy is synced, and every disk had room for the manifest
+        team.advance()
+        self._bound, team.caveat = True, _IN_DOUBT
+        if several_disks:
+            team.barrier()  # no rank will delete its files now, whatever goes wrong
+        if self._leads_disk():
+            try:
+                commit.publish(folder, self._save_id, team.rank, data)
+            except commit.Refused:
+                self._bound, team.caveat = several_disks, ""
+                raise
+        if several_disks:
+            team.barrier()  # every disk has the new manifest, so the old save is no longer needed
+        return obsolete
+
+    def _clear_away(self, folder: Folder, obsolete: list[str]) -> None:
+        current = not self._leads_disk()
+        with self._only_a_warning():
+            current = current or commit.shut_out_others(folder, self._save_id)
+        if any(self._disks):
+            current = self.team.decide(current, all)  # another job may have won on some disks, and need those files
+        with self._only_a_warning():
+            for name in obsolete if current else ():
+                folder.delete(name)
+                self.team.advance()
+
+    @contextmanager
+    def _only_a_warning(self) -> Iterator[None]:
         try:
-            commit.clear_debris(folder)
+            yield
         except OSError as error:
             log.warning("Saved %s, but could not delete the files that it replaced: %s", self.path, error)
 

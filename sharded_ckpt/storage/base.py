@@ -1,6 +1,7 @@
 """What the engine needs from a place that holds files."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from typing import Literal, Protocol
 
@@ -82,6 +83,15 @@ class Folder(ABC):
     @abstractmethod
     def create(self, name: str, memory_budget: int) -> AbstractContextManager[Writer]:
         """Write a new file, which is durable, its name included, once the block ends."""
+
+    def watch(self, name: str) -> None:  # noqa: B027
+        """Where `publish` cannot be a rename, have it refuse if `name` changes from now on."""
+
+    def reserve(self, claim: str, data: bytes) -> None:  # noqa: B027
+        """Do now whatever part of `publish` can run out of space."""
+
+    def abort_uploads(self, abandoned: Callable[[str], bool]) -> None:  # noqa: B027
+        """Free the space of half-written files that `files` does not list."""
 
     @abstractmethod
     def publish(self, claim: str, name: str, data: bytes) -> None:

@@ -1,11 +1,13 @@
 """A folder on a mounted file system."""
 
 import errno
+import functools
 import os
 import socket
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Literal
 
 from sharded_ckpt.errors import CheckpointError
@@ -44,7 +46,9 @@ class _Writer:
     def write(self, data: memoryview) -> None:
         self._unsynced += len(data)
         while len(data):
-            data = data[os.write(self._descriptor, data) :]
+            if not (count := os.write(self._descriptor, data)):
+                raise OSError(errno.EIO, "A write stored nothing")
+            data = data[count:]
         if self._unsynced >= _SYNC_EVERY_BYTES:
             os.fsync(self._descriptor)
             self._unsynced = 0
@@ -71,7 +75,7 @@ class LocalFolder(Folder):
     def identity(self) -> str:
         with suppress(OSError):
             status = os.stat(self.path)
-            return f"{socket.gethostname()}:{status.st_dev}:{status.st_ino}"
+            return f"{_machine()}:{status.st_dev}:{status.st_ino}"
         return ""
 
     def files(self) -> list[str]:
@@ -94,11 +98,20 @@ class LocalFolder(Folder):
         return _Reader(self / name)
 
     def make(self) -> None:
-        if self.kind() != "folder":
+        if self.kind() == "missing" and os.path.islink(self.path):
+            LocalFolder(os.path.realpath(self.path)).make()
+            return
+        if self.parent().kind() == "missing":
             self.parent().make()
-            os.makedirs(self.path, exist_ok=True)
-            with suppress(PermissionError):  # a parent that may be entered but not listed
-                self.parent().sync()
+        if self.kind() == "missing":
+            with suppress(FileExistsError):
+                os.mkdir(self.path)
+        # Even if it was there: whoever made it may have been killed before this step.
+        try:
+            self.parent().sync()
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):  # above a mount point, or not ours to list
+                raise
 
     def touch(self, name: str) -> None:
         with _opened(self / name, os.O_WRONLY | os.O_CREAT):
@@ -111,10 +124,14 @@ class LocalFolder(Folder):
             os.fsync(descriptor)
         self.sync()
 
-    def publish(self, claim: str, name: str, data: bytes) -> None:
+    def reserve(self, claim: str, data: bytes) -> None:
         with _opened(self / claim, os.O_WRONLY | os.O_TRUNC) as descriptor:
             _Writer(descriptor).write(memoryview(data))
             os.fsync(descriptor)
+
+    def publish(self, claim: str, name: str, data: bytes) -> None:
+        if self.size(claim) != len(data):
+            self.reserve(claim, data)
         os.replace(self / claim, self / name)
         self.sync()
 
@@ -148,6 +165,14 @@ class LocalFolder(Folder):
                 return list(entries)
         except _NOT_THERE:
             return []
+
+
+@functools.cache
+def _machine() -> str:
+    """Clones of one image can share their host name and even their inode numbers."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
 
 
 @contextmanager

@@ -1,15 +1,24 @@
 """A folder on an fsspec file system, such as an object store."""
 
-from collections.abc import Iterator, Mapping
+import errno
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import fsspec
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.storage.base import Folder, Writer
 
-_SMALLEST_PART = 5 * 2**20  # S3 refuses smaller parts of a multipart upload
+SMALLEST_PART = 5 * 2**20  # object stores refuse smaller parts of a multipart upload
+
+
+def filesystem_of(url: str, storage_options: Mapping[str, Any]) -> Any:
+    try:
+        return fsspec.url_to_fs(url, **storage_options)[0]
+    except (ImportError, ValueError) as error:
+        fix = "pip install 'sharded-ckpt[s3]'" if url.startswith("s3") else "install its fsspec package"
+        raise CheckpointError(f"Cannot open {url}: {error}. Check the URL, or {fix}.") from error
 
 
 class _Window:
@@ -22,15 +31,15 @@ class _Window:
 
 
 class _Reader:
-    def __init__(self, filesystem: Any, url: str) -> None:
-        self._filesystem = filesystem
+    def __init__(self, fetch: Callable[[int, int], bytes], url: str) -> None:
+        self._fetch = fetch
         self._url = url
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self.window(offset, offset + len(buffer)).read_into(buffer, offset)
 
     def window(self, start: int, stop: int) -> _Window:
-        data = self._filesystem.cat_file(self._url, start=start, end=stop) if stop > start else b""
+        data = self._fetch(start, stop) if stop > start else b""
         if len(data) != stop - start:
             raise CheckpointError(f"{self._url} is truncated at byte {start + len(data)}. Restore it from a copy.")
         return _Window(data, start)
@@ -40,27 +49,25 @@ class _Reader:
 
 
 class RemoteFolder(Folder):
+    """Retrying is left to the file system's own client, which knows which of its errors pass."""
+
     parallel_reads = 8
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, filesystem: Any) -> None:
         self.path = url
-        self._options = storage_options
-        try:
-            self._filesystem, _ = fsspec.url_to_fs(url, **storage_options)
-        except (ImportError, ValueError) as error:
-            fix = "pip install 'sharded-ckpt[s3]'" if url.startswith("s3") else "install its fsspec package"
-            raise CheckpointError(f"Cannot open {url}: {error}. Check the URL, or {fix}.") from error
+        self._filesystem = filesystem
+        self._is_object_store = bool(filesystem.async_impl)
 
     def kind(self) -> Literal["missing", "file", "folder"]:
         info = self._info(self.path)
         return "missing" if info is None else "folder" if info["type"] == "directory" else "file"
 
-    def child(self, name: str) -> "RemoteFolder":
-        return RemoteFolder(self / name, self._options)
+    def child(self, name: str) -> Self:
+        return type(self)(self / name, self._filesystem)
 
-    def parent(self) -> "RemoteFolder":
+    def parent(self) -> Self:
         scheme, _, rest = self.path.rpartition("://")
-        return RemoteFolder(f"{scheme}://{rest.rsplit('/', 1)[0]}", self._options)
+        return type(self)(f"{scheme}://{rest.rsplit('/', 1)[0]}", self._filesystem)
 
     def identity(self) -> str:
         return self.path
@@ -76,48 +83,78 @@ class RemoteFolder(Folder):
         return int(info["size"]) if info is not None and info["type"] == "file" else None
 
     def open(self, name: str) -> _Reader:
-        return _Reader(self._filesystem, self / name)
+        url = self / name
+        return _Reader(lambda start, end: self._call(self._filesystem.cat_file, url, url, start=start, end=end), url)
 
     def make(self) -> None:
         # Object stores have no folders, and asking s3fs for one would create a mistyped bucket.
-        if not getattr(self._filesystem, "async_impl", False):
-            self._filesystem.makedirs(self.path, exist_ok=True)
+        if not self._is_object_store:
+            self._call(self._filesystem.makedirs, self.path, self.path, exist_ok=True)
 
     def touch(self, name: str) -> None:
-        self._filesystem.pipe_file(self / name, b"")
+        self._put(name, b"")
 
     @contextmanager
     def create(self, name: str, memory_budget: int) -> Iterator[Writer]:
-        with self._filesystem.open(self / name, "wb", block_size=max(_SMALLEST_PART, memory_budget // 4)) as file:
+        file = self._filesystem.open(self / name, "wb", block_size=max(SMALLEST_PART, memory_budget // 4))
+        try:
             yield file
+        except BaseException:
+            with suppress(Exception):  # closing it would publish what has been written so far
+                file.discard()
+                file.closed = True
+            raise
+        self._call(file.close, self / name)
 
     def publish(self, claim: str, name: str, data: bytes) -> None:
         if self.size(claim) is None:
             raise FileNotFoundError(self / claim)
-        self._filesystem.pipe_file(self / name, data)
-        self.delete(claim)
+        if self._is_object_store:
+            self._put(name, data)
+            self.delete(claim)
+        else:
+            self._put(claim, data)
+            self._call(self._filesystem.mv, self / name, self / claim, self / name)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._filesystem.rm_file(self / name)
+            self._call(self._filesystem.rm_file, self / name, self / name)
 
     def sync(self) -> None:
         pass
 
     def remove_if_empty(self) -> None:
-        if not getattr(self._filesystem, "async_impl", False):
+        if not self._is_object_store:
             with suppress(OSError):
-                self._filesystem.rmdir(self.path)
+                self._call(self._filesystem.rmdir, self.path, self.path)
+
+    def _put(self, name: str, data: bytes) -> None:
+        self._call(self._filesystem.pipe_file, self / name, self / name, data)
 
     def _info(self, url: str) -> dict[str, Any] | None:
         self._filesystem.invalidate_cache()  # other ranks write here too
         try:
-            return dict(self._filesystem.info(url))
+            return dict(self._call(self._filesystem.info, url, url))
         except FileNotFoundError:
             return None
 
     def _names(self, kind: str) -> list[str]:
         if self.kind() != "folder":
             return []
-        entries = self._filesystem.ls(self.path, detail=True)
+        try:
+            entries = self._call(self._filesystem.ls, self.path, self.path, detail=True)
+        except FileNotFoundError:  # an object store's folder goes with its last file
+            return []
         return sorted(entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == kind)
+
+    @staticmethod
+    def _call(function: Callable[..., Any], about: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Whatever a client raises becomes an OSError that names the file, so that another rank may be asked."""
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            raise (type(error) if type(error).__module__ == "builtins" else OSError)(
+                error.errno or errno.EIO, error.strerror or str(error), about
+            ) from error
+        except Exception as error:
+            raise OSError(errno.EIO, f"{type(error).__name__}: {error}", about) from error
