@@ -1,123 +1,150 @@
 """Finding the newest checkpoint in a folder, and removing one, on every disk that the ranks see."""
 
+import os
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from sharded_ckpt.errors import CheckpointError, some
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.loading.finding import find_save, may_look
+from sharded_ckpt.loading.supplements import is_supplement
 from sharded_ckpt.notices import log, warn
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.team import SharedFailure, Team
 from sharded_ckpt.storage.base import Folder
+from sharded_ckpt.storage.local import LocalFolder
 from sharded_ckpt.storage.paths import open_folder
 
+UNKNOWN_ORDER = -1
 _ITSELF = ""
-_UNKNOWN_ORDER = -1
 
 
 class Begun(NamedTuple):
     name: str  # within the folder
-    order: int  # `_UNKNOWN_ORDER` if no disk has a manifest that says
+    path: str
+    order: int  # `UNKNOWN_ORDER` if no disk has a manifest that says
+    foreign: bool
 
 
-def begun_in(team: Team, path: str, options: Options) -> list[Begun]:
+def describe(name: str, folder: Folder) -> tuple[int, bool] | None:
+    """The order of a checkpoint of ours, and that it is not foreign; None if no save was begun there."""
+    if is_supplement(name):
+        return None
+    if (head := manifest.peek(folder)) is not None:
+        return head[0], False
+    begun = any(file == manifest.MANIFEST or manifest.save_id_of(file) for file in folder.files())
+    return (UNKNOWN_ORDER, False) if begun or any(map(is_supplement, folder.folders())) else None
+
+
+def begun_in(
+    team: Team, path: str, options: Options, recognise: Callable[[str, Folder], tuple[int, bool] | None] = describe
+) -> list[Begun]:
     """Every checkpoint that was begun in a folder, whole or not, newest first. The folder itself counts."""
-    folder = _one_per_disk(team, path, options)
-    orders: dict[str, int] = {}
-    for name in (*folder.folders(), _ITSELF) if folder else ():
-        assert folder is not None
-        child = folder.child(name) if name else folder
-        try:
-            if (head := manifest.peek(child)) is not None:
-                orders[name] = head[0]
-            elif any(file == manifest.MANIFEST or manifest.save_id_of(file) for file in child.files()):
-                orders[name] = _UNKNOWN_ORDER
-        except PermissionError:
-            log.warning("Skipping %s, which this user may not read", child.path)
-        team.advance()
+    folder = one_per_disk(team, path, options)
+    seen: dict[str, tuple[int, bool]] = {}
+    if folder is not None:
+        for name in (*folder.folders(), *(() if recognise is describe else folder.files()), _ITSELF):
+            child = folder.child(name) if name else folder
+            try:
+                if (found := recognise(name, child)) is not None:
+                    seen[name] = found
+            except PermissionError:
+                log.warning("Skipping %s, which this user may not read", child.path)
+            team.advance()
 
-    def merge(reports: list[dict[str, int]]) -> list[Begun]:
-        newest: dict[str, int] = {}
-        for name, order in (item for report in reports for item in report.items()):
-            newest[name] = max(order, newest.get(name, order))
-        return sorted((Begun(*item) for item in newest.items()), key=lambda each: -each.order)
+    def merge(reports: list[dict[str, tuple[int, bool]]]) -> list[Begun]:
+        newest: dict[str, tuple[int, bool]] = {}
+        for name, found in (item for report in reports for item in report.items()):
+            newest[name] = max(found, newest.get(name, found))
+        begun = [Begun(name, f"{path.rstrip('/')}/{name}" if name else path, *found) for name, found in newest.items()]
+        return sorted(begun, key=lambda each: -each.order)
 
-    return team.decide(orders, merge)
+    return team.decide(seen, merge)
 
 
-def latest(team: Team, path: str, options: Options, accept: Callable[[str], bool] = lambda _: True) -> str | None:
-    begun = [each for each in begun_in(team, path, options) if accept(each.name)]
-    # One with no order may be the newest, so it is looked at first, and the user is told if it is skipped.
-    begun.sort(key=lambda each: each.order != _UNKNOWN_ORDER)
+def first_complete(team: Team, begun: list[Begun], options: Options) -> Begun | None:
+    """None only if none was begun: a run must not start again from nothing because its checkpoints are broken."""
     skipped: list[str] = []
-    for name, _ in begun:
-        candidate = f"{path.rstrip('/')}/{name}" if name else path
-        flaw = flaw_of(team, candidate, options)
+    # One with no order may be the newest, so it is looked at first, and the user is told if it is skipped.
+    for candidate in sorted(begun, key=lambda each: each.order != UNKNOWN_ORDER):
+        flaw = None if candidate.foreign else flaw_of(team, candidate.path, options)
         if flaw is None:
             if skipped and team.rank == 0:
-                warn(f"The latest complete checkpoint is {candidate}. Skipped: {some(skipped, 4)}.")
+                warn(f"The latest complete checkpoint is {candidate.path}. Skipped: {some(skipped, 4)}.")
             return candidate
-        skipped.append(f"{candidate} ({flaw})")
+        skipped.append(f"{candidate.path} ({flaw})")
     if skipped:
         raise SharedFailure(
-            f"no checkpoint there is complete: {some(skipped, 4)}. Bring back any disk that is missing, or remove "
-            "them with sharded_ckpt.remove to start from scratch."
+            f"no checkpoint there is complete: {some(skipped, 4)}. Bring back any disk that is missing, or delete "
+            "them to start from scratch."
         )
     return None
 
 
+def latest(team: Team, path: str, options: Options) -> str | None:
+    found = first_complete(team, begun_in(team, path, options), options)
+    return None if found is None else found.path
+
+
 def flaw_of(team: Team, path: str, options: Options) -> str | None:
     """Why a begun checkpoint cannot be loaded; None if its manifest is sound and its files are all there."""
-    folder = _one_per_disk(team, path, options)
+    folder = one_per_disk(team, path, options)
     source = find_save(team, path, [folder] if folder else [])
     if isinstance(source, str):
-        return "incomplete" if "is an incomplete checkpoint" in source else "damaged manifest"
+        has_manifest = folder is not None and folder.size(manifest.MANIFEST) is not None
+        return "damaged manifest" if team.decide(has_manifest, any) else "incomplete"
     listed = source.files.keys() & folder.files() if folder else ()
     present = [name for name in listed if folder and folder.size(name) == source.files[name].size]
-    lacking = team.decide(
-        present, lambda lists: sorted(source.files.keys() - {name for each in lists for name in each})
-    )
+    lacking = team.decide(present, lambda lists: sorted(set(source.files).difference(*lists)))
     return f"incomplete: lacks {some(lacking, 2)}" if lacking else None
 
 
-def remove(team: Team, path: str, options: Options) -> None:
-    folder = _one_per_disk(team, path, options, everywhere=True)
+def remove(team: Team, path: str, options: Options, *, foreign_too: bool = False) -> None:
+    """With `foreign_too`, a path that holds nothing of ours is deleted whole, as the host that named it would."""
+    folder = one_per_disk(team, path, options, everywhere=True, follow_links=False)
     if folder is not None and folder.unlink():
         folder = None
-    names = folder.files() if folder else []
-    ours = [name for name in names if manifest.save_id_of(name)]
-    if folder is not None:
-        if manifest.MANIFEST in names:
-            _require_known_format(folder)
-        elif not ours and folder.kind() == "file":
-            raise CheckpointError(f"{path} is a file and not one of our checkpoints, so it was left alone.")
-    team.barrier()  # no disk refused
-    if folder is not None and (ours or manifest.MANIFEST in names):
-        # Claims go first, so that a save in progress cannot commit files that are being deleted.
-        for name in (*(name for name in ours if manifest.claimant(name) is not None), manifest.MANIFEST):
-            folder.delete(name)
-        folder.sync()
+    is_ours = folder is not None and describe(_ITSELF, folder) is not None
+    if folder is not None and is_ours:
+        _require_known_format(folder)
+    elif folder is not None and folder.kind() == "file" and not foreign_too:
+        raise CheckpointError(f"{path} is a file and not one of our checkpoints, so it was left alone.")
+    ours_anywhere = team.decide(is_ours, any)  # and no disk refused
+    if folder is not None and is_ours:
+        _withdraw(folder)
     team.barrier()  # no disk has a manifest that promises the files
-    if folder is not None and (ours or manifest.MANIFEST in names):
-        for name in ours:
+    if folder is not None and is_ours:
+        _delete_files(folder, team.advance)
+    elif folder is not None and foreign_too and not ours_anywhere:
+        delete_foreign(folder)
+
+
+def delete_here(folder: Folder) -> None:
+    """Remove a checkpoint from this one disk."""
+    _withdraw(folder)
+    _delete_files(folder, lambda: None)
+
+
+def delete_foreign(folder: Folder) -> None:
+    if not isinstance(folder, LocalFolder):
+        for name in folder.folders():
+            delete_foreign(folder.child(name))
+        for name in folder.files():
             folder.delete(name)
-            team.advance()
-        folder.remove_if_empty()
+        if folder.kind() == "file":
+            folder.parent().delete(folder.path.rpartition("/")[2])
+    elif folder.kind() == "file":
+        with suppress(FileNotFoundError):
+            os.unlink(folder.path)
+    else:
+        shutil.rmtree(folder.path, ignore_errors=True)  # another host may be deleting it too
 
 
-def _require_known_format(folder: Folder) -> None:
-    """A newer format may have files that we would not recognise. A damaged checkpoint can be removed."""
-    try:
-        if manifest.peek(folder) is None:
-            manifest.decode(manifest.read_bytes(folder) or b"", folder / manifest.MANIFEST)
-    except manifest.NewerFormat:
-        raise
-    except CheckpointError:
-        pass
-
-
-def _one_per_disk(team: Team, path: str, options: Options, *, everywhere: bool = False) -> Folder | None:
+def one_per_disk(
+    team: Team, path: str, options: Options, *, everywhere: bool = False, follow_links: bool = True
+) -> Folder | None:
     """The folder, on the lowest of the ranks that are known to see the same one."""
     folder = open_folder(path, options.storage_options) if everywhere or may_look(team, options) else None
 
@@ -125,4 +152,33 @@ def _one_per_disk(team: Team, path: str, options: Options, *, everywhere: bool =
         first: dict[str | None, int] = {}
         return [each is not None and (not each or first.setdefault(each, n) == n) for n, each in enumerate(identities)]
 
-    return folder if team.scatter(folder.identity() if folder else None, lowest) else None
+    identity = None if folder is None else (folder if follow_links else folder.parent()).identity()
+    return folder if team.scatter(identity, lowest) else None
+
+
+def _withdraw(folder: Folder) -> None:
+    # Claims go first, so that a save in progress cannot commit files that are being deleted.
+    for name in (*(name for name in folder.files() if manifest.claimant(name) is not None), manifest.MANIFEST):
+        folder.delete(name)
+    with suppress(FileNotFoundError):  # another host on this disk has finished already
+        folder.sync()
+
+
+def _delete_files(folder: Folder, advance: Callable[[], None]) -> None:
+    for name in filter(manifest.save_id_of, folder.files()):
+        folder.delete(name)
+        advance()
+    for name in filter(is_supplement, folder.folders()):
+        if not (child := folder.child(name)).unlink():
+            delete_here(child)
+    folder.remove_if_empty()
+
+
+def _require_known_format(folder: Folder) -> None:
+    """A newer format may have files that we would not recognise. A damaged checkpoint can be removed."""
+    try:
+        manifest.decode(manifest.read_bytes(folder) or b"", folder / manifest.MANIFEST)
+    except manifest.NewerFormat:
+        raise
+    except (CheckpointError, FileNotFoundError):
+        pass

@@ -10,10 +10,13 @@ from sharded_ckpt.adapters.filling import Filling, Findings
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.adapters.state import LiveState
 from sharded_ckpt.errors import name_ranks, some
+from sharded_ckpt.formats.manifest import RANDOM_STREAMS
 from sharded_ckpt.formats.native import NativeSource
 from sharded_ckpt.formats.stored import View
+from sharded_ckpt.loading.aliases import stored_names, with_aliases
 from sharded_ckpt.loading.finding import Checkpoint, find
 from sharded_ckpt.loading.schedule import Schedule, read_whole
+from sharded_ckpt.loading.supplements import Supplemented
 from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.notices import log, size_text, warn
 from sharded_ckpt.options import Options
@@ -54,13 +57,37 @@ class Load:
 
     def tree(self, team: Team, entries: Collection[Any] | None, *, as_saved: bool = True) -> dict[Any, Any]:
         """The stored tree with its tensors unread. Without `as_saved`, per-rank values are rank 0's."""
+        source = self.checkpoint.source
+        if as_saved and isinstance(source, NativeSource) and source.manifest.stamp is not None:
+            self.checkpoint.source = Supplemented(team, self.checkpoint, source)
         whole = functools.partial(read_whole, team, self.checkpoint, self._options)
-        wanted = None if entries is None else {*entries, *(_ALIASES[key] for key in entries if key in _ALIASES)}
+        wanted = None if entries is None else stored_names(entries)
         view = View(wanted, team.rank, team.size if as_saved else None, self._options.weights_only, whole)
         with collector_paused():
             tree = self.checkpoint.source.tree(view)
         self._borrowed += view.borrowed
+        if as_saved:
+            self._findings.notes += self._what_ranks_lose(tree)
         return tree
+
+    def _what_ranks_lose(self, tree: Mapping[Any, Any]) -> list[str]:
+        source, notes = self.checkpoint.source, []
+        has_streams = any(isinstance(entry, dict) and RANDOM_STREAMS in entry for entry in tree.values())
+        resized = source.world_size not in (None, self._world_size)
+        if has_streams and resized:
+            notes.append(
+                f"the random streams of {source.world_size} rank(s) cannot go on as they were on {self._world_size}: "
+                "a rank keeps its own if it had one, and a new rank gets a distinct one"
+            )
+        if has_streams and isinstance(source, Supplemented):
+            if resized:
+                notes.append("every rank gets rank 0's buffers, loader positions and custom objects")
+            elif source.ranks_without:
+                notes.append(
+                    f"{name_ranks(source.ranks_without)} did not take part in the save, and get rank 0's buffers, "
+                    "loader positions and custom objects, and new random streams"
+                )
+        return notes
 
     def into(self, team: Team, state: Mapping[Any, Any]) -> None:
         with collector_paused():
@@ -143,29 +170,6 @@ class Load:
             f"{text} Its entries are {some(map(str, self.checkpoint.source.entries()), 16)}. If a prefix changed, pass "
             "rename={'stored.': 'live.'}; to load only what matches, pass strict=False."
         )
-
-
-# Lightning's names for what a bare loop and Accelerate call `model` and `optimizer`, and the other way round.
-_ALIASES = {
-    "model": "state_dict",
-    "state_dict": "model",
-    "optimizer": "optimizer_states",
-    "optimizer_states": "optimizer",
-}
-
-
-def with_aliases(tree: dict[Any, Any], wanted: Collection[Any]) -> dict[Any, Any]:
-    """Supply wanted entries that the checkpoint has under the other framework's name."""
-    tree = dict(tree)
-    for key, other in _ALIASES.items():
-        if key in wanted and key not in tree and other in tree and other not in wanted:
-            if key == "optimizer_states":
-                tree[key] = [tree.pop(other)]
-            elif key != "optimizer":
-                tree[key] = tree.pop(other)
-            elif isinstance(tree[other], list) and len(tree[other]) == 1:
-                (tree[key],) = tree.pop(other)
-    return tree
 
 
 def _merged(lists: Iterable[Iterable[Any]]) -> list[Any]:
