@@ -14,6 +14,10 @@ from sharded_ckpt.errors import CheckpointError
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_NEEDS_ENGINE = (
+    "a DeepSpeed optimizer needs its engine. Pass the engine as the model: "
+    "{'model': engine, 'optimizer': engine.optimizer}."
+)
 
 
 def is_wrapper(optimizer: Any) -> bool:
@@ -27,14 +31,10 @@ class WithoutEngine(OptimizerAccess):
     """One of DeepSpeed's optimizers, until an engine in the state claims it."""
 
     def tensors(self) -> list[list[torch.Tensor]]:
-        raise CheckpointError(
-            "a DeepSpeed optimizer needs its engine. Pass the engine as the model: "
-            "{'model': engine, 'optimizer': engine.optimizer}."
-        )
+        raise CheckpointError(_NEEDS_ENGINE)
 
     def contents(self) -> Contents:
-        self.tensors()
-        raise AssertionError
+        raise CheckpointError(_NEEDS_ENGINE)
 
 
 class EngineAccess(OptimizerAccess):

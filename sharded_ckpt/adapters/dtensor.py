@@ -4,11 +4,13 @@ import functools
 import sys
 import weakref
 from itertools import product
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
-from sharded_ckpt.adapters.shards import Peers, Shards
+from sharded_ckpt.adapters.sharded_tensor import from_offsets
+from sharded_ckpt.adapters.shards import Peers, Shards, peers_of, require_memory
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.memory import view_of
 from sharded_ckpt.planning.boxes import Box, Shape
@@ -37,6 +39,9 @@ def local_tensor(tensor: Any) -> torch.Tensor:
 def shards_of(tensor: Any) -> Shards:
     spec, local = tensor._spec, local_tensor(tensor)
     shape = tuple(spec.tensor_meta.shape)
+    if type(local) is not torch.Tensor and hasattr(local, "local_offsets"):
+        return _listed_shards(spec, shape, local)
+    require_memory(local)
     layout = _layouts_of(spec.mesh)(spec.placements, shape)
     if local.shape != layout.local_shape and (layout.boxes or local.numel()):
         raise CheckpointError(
@@ -47,6 +52,15 @@ def shards_of(tensor: Any) -> Shards:
     local = local.detach() if local.requires_grad else local
     views = tuple([view_of(local, box) for box in layout.local_boxes])
     return Shards(shape, local.dtype, layout.boxes, views, layout.peers)
+
+
+def _listed_shards(spec: Any, shape: Shape, wrapper: Any) -> Shards:
+    """torchrec's placements are only nominal: its local tensor is a list of shards with their offsets."""
+    peers = _layouts_of(spec.mesh)((), shape).peers
+    if spec.mesh.ndim > 1:
+        peers = peers_of(spec.mesh.get_group(-1))  # the replicas are synchronised only now and then
+    listed = list(zip(wrapper.local_offsets(), wrapper.local_shards(), strict=False))
+    return from_offsets(shape, listed[0][1].dtype if listed else wrapper.dtype, listed, peers)
 
 
 def allocate_state(parameter: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
@@ -86,7 +100,7 @@ def _layouts_of(mesh: Any) -> Any:
 
 def _layout(mesh_shape: Shape, coordinate: Shape | None, peers: Peers, placements: Any, shape: Shape) -> _Layout:
     runs = [[range(length)] for length in shape]
-    for mesh_dim, placement in enumerate(placements):
+    for mesh_dim, placement, stripes in _in_cutting_order(mesh_shape, placements):
         kind = type(placement).__name__
         if kind not in ("Replicate", "Shard", "_StridedShard"):
             raise CheckpointError(
@@ -94,7 +108,6 @@ def _layout(mesh_shape: Shape, coordinate: Shape | None, peers: Peers, placement
                 "Redistribute it to Shard or Replicate placements first."
             )
         if kind != "Replicate" and coordinate is not None:
-            stripes = int(getattr(placement, "split_factor", 1))
             runs[placement.dim] = [
                 run
                 for stripe in range(stripes)
@@ -110,6 +123,24 @@ def _layout(mesh_shape: Shape, coordinate: Shape | None, peers: Peers, placement
         boxes.append(Box(tuple(run.start for run, _ in corner), size))
         local_boxes.append(Box(tuple(start for _, start in corner), size))
     return _Layout(tuple(boxes), tuple(local_boxes), tuple(sum(map(len, each)) for each in runs), peers)
+
+
+def _in_cutting_order(mesh_shape: Shape, placements: Any) -> list[tuple[int, Any, int]]:
+    """Each mesh dimension with its placement, and the number of stripes that it cuts separately.
+
+    FSDP2 cuts what tensor parallelism has already cut, and calls that a strided shard. With uneven sizes, striping
+    first would give other boxes, so that case is taken in the order in which it happened.
+    """
+    first: list[tuple[int, Any, int]] = []
+    last: list[tuple[int, Any, int]] = []
+    for mesh_dim, placement in enumerate(placements):
+        stripes = int(getattr(placement, "split_factor", 1))
+        later = zip(mesh_shape[mesh_dim + 1 :], placements[mesh_dim + 1 :], strict=False)
+        if stripes > 1 and stripes == prod(size for size, each in later if getattr(each, "dim", None) == placement.dim):
+            last.insert(0, (mesh_dim, placement, 1))
+        else:
+            first.append((mesh_dim, placement, stripes))
+    return first + last
 
 
 def _chunk(runs: _Runs, count: int, index: int) -> _Runs:

@@ -22,6 +22,21 @@ def peel(fsdp: Any, model: Model) -> nn.Module:
     return inner
 
 
+def require_wrapper(root: nn.Module) -> None:
+    """A module from inside a wrapper has lost its parameters to a flat one, or kept only pieces of them."""
+    if hasattr(type(root), "summon_full_params"):
+        return
+    if vars(root).get("_fsdp_use_orig_params") is False or any(map(_is_flattened, root._parameters.values())):
+        raise CheckpointError(
+            f"this {type(root).__name__} is inside a FullyShardedDataParallel, which holds its parameters. "
+            "Pass the wrapper."
+        )
+
+
+def _is_flattened(parameter: torch.Tensor | None) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
 def _expose(fsdp: Any, handle: Any, model: Model) -> None:
     flat = handle.flat_param
     if any(extension is not None for extension in flat._param_extensions):
@@ -59,7 +74,9 @@ def _range(flat: Any, number: int, peers: Peers) -> FlatRange:
         return FlatRange(shape, 0, 0, 0, peers)
     # A channels_last weight is flattened as it lies in memory.
     order = None if flat._contiguities[number] else tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
-    return FlatRange(shape, info.intra_param_start_idx, info.intra_param_end_idx + 1, info.offset_in_shard, peers, order)
+    return FlatRange(
+        shape, info.intra_param_start_idx, info.intra_param_end_idx + 1, info.offset_in_shard, peers, order
+    )
 
 
 def _peers(fsdp: Any) -> Peers:

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from sharded_ckpt.adapters.optimizer_access import OptimizerAccess
-from sharded_ckpt.adapters.shards import FlatRange, Peers
+from sharded_ckpt.adapters.shards import Flat, Peers
 
 
 class Part(NamedTuple):
     """One named parameter within a tensor that an optimizer updates."""
 
     parameter: torch.Tensor  # as it appears in the plain model
-    flat: FlatRange | None = None  # None if the optimizer updates the parameter as it is
+    flat: Flat | None = None  # None if the optimizer updates the parameter as it is
 
 
 @dataclass

@@ -13,6 +13,8 @@ from torch import nn
 from sharded_ckpt.adapters import dtensor
 from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
 from sharded_ckpt.adapters.model import Model
+from sharded_ckpt.adapters.sharded_tensor import is_sharded_tensor
+from sharded_ckpt.adapters.shards import StandIn
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 from sharded_ckpt.formats.stored import StoredTensor, map_leaves
 from sharded_ckpt.planning.writes import Path
@@ -42,7 +44,7 @@ def restore(model: Model, path: Path, stored: Any, filling: Filling) -> None:
     stored = filling.rename_keys(path, stored)
     filling.before += model.before_load
     with model.plain() as module:
-        live = module.state_dict()
+        live = {name: _origin(each) for name, each in module.state_dict().items()}
         real = [each for each in (*module.parameters(), *module.buffers()) if _has_shape(each)]
         trained = {identity(each) for each in module.parameters() if _has_shape(each)}
         own_memory = trained | {identity(each) for each in real}
@@ -76,7 +78,7 @@ def restore(model: Model, path: Path, stored: Any, filling: Filling) -> None:
 
     def finish() -> None:
         # Raw writes do not tell autograd, or caches keyed on it, that the values changed.
-        torch.autograd.graph.increment_version([each for each in real if not each.is_inference()])
+        torch.autograd.graph.increment_version([each for each in real if not is_sharded_tensor(each) and not each.is_inference()])
         if takes_part:
             with model.plain() as module:
                 _load_leniently(module, loaded)
@@ -91,6 +93,11 @@ def _allocate_like(live: Any, saved: Any, path: Path, filling: Filling) -> Any:
         filling.fill(path, live, saved)
         return live
     return filling.materialize(saved)
+
+
+def _origin(value: Any) -> Any:
+    """A hook's copy of a stand-in could not pass what it is given on to the mirrors."""
+    return value.origin if isinstance(value, StandIn) and value.origin is not None else value
 
 
 def _has_shape(value: Any) -> bool:

@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 
+from sharded_ckpt.adapters import torchrec_state
 from sharded_ckpt.adapters.deepspeed_optimizer import WithoutEngine
 from sharded_ckpt.adapters.flatten import Union
 from sharded_ckpt.adapters.libraries import is_a
-from sharded_ckpt.adapters.optimizer_access import OptimizerAccess, State
+from sharded_ckpt.adapters.optimizer_access import FusedTable, OptimizerAccess, State
 from sharded_ckpt.adapters.parameters import Named, ParameterNames
 from sharded_ckpt.adapters.shards import Peers, StandIn
-from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
+from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
+from sharded_ckpt.adapters.torchrec_optimizer import KEYED, KeyedAccess
+from sharded_ckpt.adapters.zero_redundancy import ZeroRedundancyAccess
 from sharded_ckpt.errors import CheckpointError
 
 # Hosts' wrappers, which only pass calls on to `.optimizer`.
@@ -24,6 +27,8 @@ _PROXIES = [
 ]
 _ACCESS: list[tuple[str, str, Callable[[Any], OptimizerAccess]]] = [
     ("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer", WithoutEngine),
+    ("torch.distributed.optim", "ZeroRedundancyOptimizer", ZeroRedundancyAccess),
+    (KEYED, "KeyedOptimizer", KeyedAccess),
     ("torch.optim", "Optimizer", OptimizerAccess),
 ]
 
@@ -42,13 +47,30 @@ def named_groups(access: OptimizerAccess, names: ParameterNames) -> list[list[tu
     return [[(tensor, next(named)) for tensor in group] for group in groups]
 
 
+def named_tables(access: OptimizerAccess, names: ParameterNames) -> list[tuple[FusedTable, Named]]:
+    tables = access.fused_tables()
+    if not tables:
+        return []
+    # Positions differ between ranks, so a table whose model is not in the state goes by the optimizer's own key.
+    keys = {id(tensor): key for key, tensor in access.optimizer.params.items()}
+    return [
+        (table, part._replace(names=[keys[id(table.tensor)]]) if part.names[0].startswith("#") else part)
+        for table, (part,) in zip(tables, names.of([table.tensor for table in tables]), strict=True)
+    ]
+
+
+def updated_names(access: OptimizerAccess, names: ParameterNames) -> set[str]:
+    parts = [part for group in named_groups(access, names) for _, each in group for part in each]
+    return {name for part in (*parts, *(part for _, part in named_tables(access, names))) for name in part.names}
+
+
 def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hashable, Peers]) -> Union:
     contents = access.contents()
     groups = named_groups(access, names)
     state = Union()
     for (tensor, parts), live in zip((pair for group in groups for pair in group), contents.states, strict=True):
         for part in parts if live else ():
-            state[part.names[0]] = Union(live) if part.flat is None else _cut(tensor, part, live)
+            state[part.names[0]] = _whole(access, tensor, part, live) if part.flat is None else _cut(tensor, part, live)
         # State that is computed from equal gradients is equal too. Counters are compared instead: they cost nothing.
         if replicas and not is_sharded(tensor) and (peers := replicas.get(identity(tensor))):
             replicas.update({identity(each): peers for each in live.values() if is_dense(each) and each.ndim})
@@ -56,7 +78,29 @@ def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hasha
         {**settings, "params": [part.names[0] for _, parts in group for part in parts]}
         for settings, group in zip(contents.groups, groups, strict=True)
     ]
-    return Union(state=state, param_groups=param_groups, **contents.extra)
+    captured = Union(state=state, param_groups=param_groups, **contents.extra)
+    for table, part in named_tables(access, names):
+        state[part.names[0]] = torchrec_state.capture(table)
+        if "lr" in table.group:
+            captured.setdefault(torchrec_state.TABLE_RATES, Union())[part.names[0]] = table.group["lr"]
+    return captured
+
+
+def _whole(access: OptimizerAccess, parameter: torch.Tensor, part: Named, live: State) -> Union:
+    state = Union(live)
+    if not access.shared_among and not is_sharded(parameter):
+        return state
+    for key, value in live.items():
+        if not is_dense(value) or is_sharded(value) or not value.ndim:
+            continue
+        if access.shared_among:
+            state[key] = StandIn(shards_of(value)._replace(peers=access.shared_among))
+        elif value.numel() != 1:
+            raise CheckpointError(
+                f"the optimizer's {key!r} for {part.names[0]} is a plain tensor, though the parameter is a DTensor, "
+                "so its place in the whole is unknown (it may be quantised). Use an optimizer that supports DTensor."
+            )
+    return state
 
 
 def _cut(flat: torch.Tensor, part: Named, live: State) -> Union:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sharded_ckpt.adapters.shards import Peers
 from sharded_ckpt.errors import CheckpointError
 
 State = dict[Any, Any]
@@ -22,11 +23,28 @@ class Contents(NamedTuple):
     extra: dict[str, Any]  # whatever else the optimizer keeps
 
 
+class FusedTable(NamedTuple):
+    """An embedding table whose optimizer runs inside its kernel. Only the ranks with a shard of it know of it."""
+
+    tensor: torch.Tensor
+    state: State
+    group: dict[str, Any]
+    kernel: Any
+
+
 class OptimizerAccess:
     """A `torch.optim` optimizer, through its own `state_dict` and `load_state_dict` so that their hooks run."""
 
+    shared_among: Peers = ()  # the ranks, if each parameter's state is on just one of them
+
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+
+    def groups(self) -> list[dict[str, Any]]:
+        return list(self.optimizer.param_groups)
+
+    def fused_tables(self) -> list[FusedTable]:
+        return []
 
     def tensors(self) -> list[list[torch.Tensor]]:
         """What each group updates."""
@@ -64,7 +82,7 @@ class OptimizerAccess:
         ]
         extra = {key: value for key, value in contents.extra.items() if key != ENGINE_STATE}
         state = {number: each for number, each in enumerate(contents.states) if each} | extra.pop("unowned_state", {})
-        with _same_group_objects(self.optimizer):
+        with _same_containers(self.optimizer):
             self.optimizer.load_state_dict({"state": state, "param_groups": groups, **extra})
         in_integers = any(kind.__module__.startswith(_COUNT_IN_INTEGERS) for kind in type(self.optimizer).__mro__)
         for tensor, given in zip((tensor for members in tensors for tensor in members), contents.states, strict=True):
@@ -79,18 +97,17 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _same_group_objects(optimizer: Any) -> Iterator[None]:
-    """torch replaces the groups, and a wrapper or scheduler that holds the old ones would then set a dead rate."""
-    held = optimizer.param_groups
-    groups = list(held)
+def _same_containers(optimizer: Any) -> Iterator[None]:
+    """torch replaces the groups and the state, and a wrapper that holds the old ones would then set a dead rate."""
+    state, listed = optimizer.state, optimizer.param_groups
+    groups = list(listed)
     yield
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        if group is not loaded:
-            group.clear()
-            group.update(loaded)
-    optimizer.param_groups[:] = groups
-    if vars(optimizer).get("param_groups", held) is not held:
-        optimizer.param_groups = held
+    for held, loaded in (*zip(groups, optimizer.param_groups, strict=True), (state, optimizer.state)):
+        if held is not loaded:
+            held.clear()
+            held.update(loaded)
+    listed[:] = groups
+    vars(optimizer).update({key: held for key, held in (("state", state), ("param_groups", listed)) if key in vars(optimizer)})
 
 
 def _undo_casts(installed: State, given: State) -> None:

@@ -1,13 +1,14 @@
 """Builds an optimizer's state from what was stored, following names and not positions."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from sharded_ckpt.adapters import dtensor
+from sharded_ckpt.adapters import dtensor, torchrec_state
 from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
-from sharded_ckpt.adapters.optimizer import named_groups
+from sharded_ckpt.adapters.optimizer import named_groups, named_tables
 from sharded_ckpt.adapters.optimizer_access import ENGINE_STATE, Contents, OptimizerAccess, State
 from sharded_ckpt.adapters.parameters import Named, ParameterNames
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
@@ -19,6 +20,7 @@ from sharded_ckpt.planning.writes import Path, dotted
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 # Hyperparameters that tell one algorithm from another, whoever implemented it.
 _SIGNATURE = frozenset({"betas", "dampening", "alpha", "rho", "lr_decay", "etas", "beta2_decay", "ns_steps", "lambd"})
+_HANDLED = ("state", "param_groups", torchrec_state.TABLE_RATES)
 
 
 class OptimizerRestore:
@@ -62,11 +64,22 @@ class OptimizerRestore:
                 if tensor.requires_grad:
                     missing += [part.names[0] for part, key in zip(parts, keys, strict=True) if key is None]
                 current = next(existing)
-                states.append(self._build(tensor, parts, keys, current) if access.keeps_state_for(tensor) else {})
+                kept_here = access.keeps_state_for(tensor)
+                states.append(self._build(tensor, parts, keys, current, live_settings) if kept_here else {})
             order.append(sources[0] if sources else None)
             settings.append(self._settings(live_settings, [saved_groups[n] for n in dict.fromkeys(sources)]))
+        rates = filling.rename_keys(path, stored.get(torchrec_state.TABLE_RATES, {}))
+        for table, part in named_tables(access, names):
+            if (key := self._stored_name(part, group_of)) is None:
+                missing += part.names[:1]
+                continue
+            found.add(key)
+            rows, saved = part.parameter.shape[0], self._state.get(key) or {}
+            torchrec_state.restore((*path, "state", part.names[0]), table, rows, saved, filling)
+            if (rate := saved_groups[group_of[key]].get("lr") if key in group_of else rates.get(key)) is not None:
+                filling.after.append(functools.partial(torchrec_state.set_rate, table, filling.materialize(rate)))
         filling.compare_names((*path, "state"), missing, [name for name in self._state if name not in found])
-        extra = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
+        extra = {key: value for key, value in stored.items() if key not in _HANDLED}
         extra = live.extra | filling.materialize(extra)
         engine_state = extra[ENGINE_STATE] if ENGINE_STATE in stored else {}
         extra[ENGINE_STATE] = access.adopt_engine_state(engine_state, order, filling.findings.notes)
@@ -110,14 +123,17 @@ class OptimizerRestore:
                 saved[key] = self._filling.fresh(value, getattr(live.get(key), "device", "cpu"))
         return {**live, **self._filling.materialize(saved)}
 
-    def _build(self, tensor: torch.Tensor, parts: list[Named], keys: list[str | None], current: State) -> State:
+    def _build(self, tensor: torch.Tensor, parts: list[Named], keys: list[str | None], current: State, group: State) -> State:
         saved = [self._state.get(key) or {} for key in keys]
-        if parts[0].flat is not None:
-            return self._build_flat(tensor, parts, saved, current) if tensor.numel() else {}
         path = (*self._path, "state", parts[0].names[0])
+        state: State = {}
+        if torchrec_state.is_from_a_kernel(saved[0]) and tensor.numel():
+            state, saved[0] = torchrec_state.for_torch(path, parts[0].parameter, saved[0], current, group, self._filling)
+        if parts[0].flat is not None:
+            # An empty shard has nothing to load, but keeps what an optimizer such as Adagrad made for it up front.
+            return self._build_flat(tensor, parts, saved, current) if tensor.numel() else current
         if "variance" in saved[0] and tensor.ndim > 1 and tensor.shape == saved[0]["variance"].shape:
             self._refuse_unfactored(path)
-        state = {}
         for key, value in saved[0].items():
             if is_saved_tensor(value) and key not in self._counters:
                 dtype = self._dtype(value, tensor, keys[0], current.get(key))

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from sharded_ckpt.adapters.model import Model, Part
-from sharded_ckpt.adapters.shards import FlatRange
+from sharded_ckpt.adapters.shards import Flat
 from sharded_ckpt.planning.writes import Path, dotted
 
 
 class Named(NamedTuple):
     names: list[str]  # several if it is tied; state is stored under the first
     parameter: torch.Tensor
-    flat: FlatRange | None
+    flat: Flat | None
 
 
 class ParameterNames:

@@ -10,6 +10,8 @@ import torch
 
 from sharded_ckpt.adapters import module, optimizer, scheduler
 from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
+from sharded_ckpt.adapters.torchrec_optimizer import KeyedAccess
+from sharded_ckpt.adapters.optimizer_access import OptimizerAccess
 from sharded_ckpt.adapters.optimizer_restore import OptimizerRestore
 from sharded_ckpt.adapters.state import LiveState, children, stateful
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
@@ -44,9 +46,12 @@ class Restore:
                 stored = others.pop(path)
                 module.restore(model, path, stored, self._filling)
                 weights += [self._filling.rename_keys(path, stored)] if isinstance(stored, Mapping) else []
-        for path in list(others):
-            if (access := optimizer.access_to(self._live.objects[path])) is not None:
-                self.plan_optimizer(path, access, others.pop(path), weights)
+        accesses = {path: each for path in others if (each := optimizer.access_to(self._live.objects[path]))}
+        entries = {path: others.pop(path) for path in accesses}
+        if any(isinstance(each, KeyedAccess) for each in accesses.values()):
+            entries = self._follow_tables(accesses, entries)
+        for path, access in accesses.items():
+            self.plan_optimizer(path, access, entries[path], weights)
         for path, stored in others.items():
             target = stateful(self._live.objects[path])
             loaded = self._rebuild(path, target.state_dict(), self.in_live_group_order(target, stored))
@@ -55,12 +60,27 @@ class Restore:
     def plan_optimizer(self, path: Path, access: Any, stored: Any, weights: list[Mapping[str, Any]]) -> None:
         access = self._live.through_wrapper(access)
         order = OptimizerRestore(path, weights, self._filling).plan(access, self._live.names, stored)
-        self._group_orders[id(access.optimizer.param_groups[0])] = order
+        groups = access.groups()
+        if groups and len(groups) == len(access.optimizer.param_groups):
+            self._group_orders[id(groups[0])] = order
 
     def in_live_group_order(self, target: Any, stored: Any) -> Any:
         """A scheduler's stored state, arranged as its optimizer's groups are now."""
         groups = getattr(scheduler.optimizer_of(target), "param_groups", None)
         return scheduler.follow_groups(stored, self._group_orders.get(id(groups[0]), [])) if groups else stored
+
+    def _follow_tables(self, accesses: Mapping[Path, OptimizerAccess], entries: dict[Path, Any]) -> dict[Path, Any]:
+        """A table that becomes replicated, or stops being, moves between the fused optimizer and the dense one."""
+        if not all(isinstance(each, Mapping) and {"state", "param_groups"} <= each.keys() for each in entries.values()):
+            return entries
+        owned = {path: optimizer.updated_names(access, self._live.names) for path, access in accesses.items()}
+        states = {path: dict(entry["state"]) for path, entry in entries.items()}
+        for source, entry in entries.items():
+            for name in dict.fromkeys([*entry["state"], *(n for group in entry["param_groups"] for n in group["params"])]):
+                owners = [path for path in entries if self._filling.renamed(name) in owned[path]]
+                if owners and source not in owners:
+                    states[owners[0]].setdefault(name, states[source].pop(name, {}))
+        return {path: {**entry, "state": states[path]} for path, entry in entries.items()}
 
     def _pair(self, path: Path, parent: Any, stored: Any) -> None:
         filling, live = self._filling, parent[path[-1]]

@@ -39,6 +39,10 @@ def require_memory(tensor: torch.Tensor) -> None:
     if kind is not torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
             raise CheckpointError("it belongs to a lazy module that has no shape yet. Run one forward pass first.")
+        if getattr(tensor, "ds_tensor", None) is not None or getattr(tensor, "_fsdp_flattened", False):
+            raise CheckpointError(
+                "it is one rank's piece of a parameter that FSDP or ZeRO-3 has flattened. Pass the wrapped model."
+            )
         if not issubclass(kind, torch.nn.Parameter) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise CheckpointError(
                 f"it is a {kind.__name__}, a tensor subclass whose memory layout we do not know. "
@@ -83,28 +87,47 @@ class FlatRange(NamedTuple):
         return Shards(self.shape, flat.dtype, tuple(boxes), tuple(views), self.peers)
 
 
+class FlatBoxes(NamedTuple):
+    """Boxes of a parameter that lie end to end in a rank's buffer."""
+
+    shape: Shape
+    boxes: tuple[Box, ...]
+    peers: Peers
+
+    def cut(self, flat: torch.Tensor) -> Shards:
+        pieces = flat.detach().view(-1).split([box.volume for box in self.boxes]) if self.boxes else ()
+        views = tuple(piece.view(box.size) for piece, box in zip(pieces, self.boxes, strict=True))
+        return Shards(self.shape, flat.dtype, self.boxes, views, self.peers)
+
+
+Flat = FlatRange | FlatBoxes
+
+
 class StandIn(torch.Tensor):
     """Looks like a whole parameter that exists only in shards, so that `state_dict` and its hooks run with no gather.
 
     `mirrors` are other copies of the same values that a load must also fill, such as bf16 weights beside fp32 masters.
+    A clone or a cast keeps its `origin`, which a load fills in its place.
     """
 
     shards: Shards
     mirrors: Sequence[Shards]
+    origin: "StandIn | None"
 
     @staticmethod
-    def __new__(cls, shards: Shards, mirrors: Sequence[Shards] = ()) -> "StandIn":
-        stand_in = torch.Tensor._make_wrapper_subclass(
-            cls, shards.shape, dtype=shards.dtype, device=torch.device("cpu")
-        )
-        stand_in.shards, stand_in.mirrors = shards, mirrors
+    def __new__(cls, shards: Shards, mirrors: Sequence[Shards] = (), origin: "StandIn | None" = None) -> "StandIn":
+        with torch.inference_mode(False):  # `detach` could not make an inference tensor a view of a normal one
+            stand_in = torch.Tensor._make_wrapper_subclass(
+                cls, shards.shape, dtype=shards.dtype, device=torch.device("cpu")
+            )
+        stand_in.shards, stand_in.mirrors, stand_in.origin = shards, mirrors, origin
         return stand_in
 
     @staticmethod
     def for_parameter(original: torch.Tensor, shards: Shards, mirrors: Sequence[Shards] = ()) -> "StandIn":
         """A state_dict override may ask whether it is a Parameter, or whether it is frozen."""
-        with torch.inference_mode(False):
-            stand_in = StandIn(shards, mirrors).requires_grad_(original.requires_grad)
+        stand_in = StandIn(shards, mirrors)
+        stand_in.requires_grad = original.requires_grad
         vars(stand_in)["_is_param"] = True
         return stand_in
 
@@ -120,18 +143,19 @@ class StandIn(torch.Tensor):
     ) -> Any:
         aten, target = torch.ops.aten, args[0]
         if func in (aten.detach.default, aten.alias.default):
-            return StandIn(target.shards, target.mirrors)
+            return StandIn(target.shards, target.mirrors, target.origin)
         if func in (aten.clone.default, aten._to_copy.default):
             dtype = (kwargs or {}).get("dtype") or target.dtype
             views = tuple(view.to(dtype, copy=True) for view in target.shards.views)
-            return StandIn(target.shards._replace(dtype=dtype, views=views))
+            origin = target if target.origin is None else target.origin
+            return StandIn(target.shards._replace(dtype=dtype, views=views), (), origin)
         if func is aten.copy_.default and isinstance(target, StandIn):
             source = args[1]
             if not isinstance(source, StandIn):
                 for shards in (target.shards, *target.mirrors):
                     shards.copy_from(source)
                 return target
-            if source.shards is target.shards:
+            if (source if source.origin is None else source.origin).shards is target.shards:
                 return target
         raise CheckpointError(
             f"a state_dict hook called {func} on a parameter that exists only in shards. Hooks may drop, rename, "

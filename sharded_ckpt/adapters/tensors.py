@@ -5,7 +5,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from sharded_ckpt.adapters import dtensor
+from sharded_ckpt.adapters import dtensor, sharded_tensor
 from sharded_ckpt.adapters.shards import Shards, StandIn, require_memory, whole_shards
 
 
@@ -17,15 +17,18 @@ def is_dense(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def is_sharded(value: object) -> bool:
-    return type(value) is not torch.Tensor and (dtensor.is_dtensor(value) or isinstance(value, StandIn))
+    if type(value) is torch.Tensor:
+        return False
+    return dtensor.is_dtensor(value) or isinstance(value, StandIn) or sharded_tensor.is_sharded_tensor(value)
 
 
 def shards_of(tensor: torch.Tensor) -> Shards:
     if isinstance(tensor, StandIn):
         return tensor.shards
     if dtensor.is_dtensor(tensor):
-        require_memory(dtensor.local_tensor(tensor))
         return dtensor.shards_of(tensor)
+    if is_sharded(tensor):
+        return sharded_tensor.shards_of(tensor)
     require_memory(tensor)
     return whole_shards(tensor)
 
@@ -34,8 +37,16 @@ def identity(tensor: Any) -> Hashable:
     """Equal for tensors that are the same view of the same memory, even on a rank whose shard is empty."""
     if isinstance(tensor, StandIn):
         return id(tensor.shards)
-    shape = tensor.shape
-    if type(tensor) is not torch.Tensor and dtensor.is_dtensor(tensor):
-        tensor = dtensor.local_tensor(tensor)
+    whole = tensor
+    if type(tensor) is not torch.Tensor:
+        tensor = dtensor.local_tensor(tensor) if dtensor.is_dtensor(tensor) else tensor
+        if not has_own_memory(tensor):
+            return id(whole)
+    shape = whole.shape
     memory = tensor.untyped_storage()._cdata, tensor.storage_offset()
     return memory, shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """False for a subclass that only wraps other tensors."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

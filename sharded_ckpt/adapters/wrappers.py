@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sharded_ckpt.adapters import deepspeed_engine, fsdp1
+from sharded_ckpt.adapters import deepspeed_engine, fsdp1, torchrec_model
 from sharded_ckpt.adapters.libraries import loaded_class
 from sharded_ckpt.adapters.model import Model
 from sharded_ckpt.adapters.shards import peers_of
@@ -14,11 +14,14 @@ from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 
 
 def _peel_ddp(ddp: Any, model: Model) -> nn.Module:
-    peers = peers_of(ddp.process_group)
-    for name, parameter in ddp.module.named_parameters():
-        # DDP keeps equal only what it reduces gradients for.
-        if name not in ddp.parameters_to_ignore and is_dense(parameter) and not is_sharded(parameter):
-            model.replicas[identity(parameter)] = peers
+    # Under post-local SGD the ranks' weights differ between averagings.
+    drifts = any("post_localSGD" in getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
+    named = list(ddp.module.named_parameters(remove_duplicate=False))
+    # DDP's reducer knows a parameter of the root module as ".name".
+    ignored = {id(each) for name, each in named if name in ddp.parameters_to_ignore or f".{name}" in ddp.parameters_to_ignore}
+    for _, parameter in () if drifts else named:
+        if id(parameter) not in ignored and is_dense(parameter) and not is_sharded(parameter):
+            model.replicas[identity(parameter)] = peers_of(ddp.process_group)
     inner: nn.Module = ddp.module
     return inner
 
@@ -33,6 +36,7 @@ _WRAPPERS: list[tuple[str, str, Callable[[Any, Model], nn.Module]]] = [
     ("torch.nn.parallel", "DataParallel", _child("module")),
     ("torch.distributed.fsdp", "FullyShardedDataParallel", fsdp1.peel),
     ("deepspeed.runtime.engine", "DeepSpeedEngine", deepspeed_engine.peel),
+    ("torchrec.distributed.model_parallel", "DistributedModelParallel", _child("_dmp_wrapped_module")),
     ("torch._dynamo.eval_frame", "OptimizedModule", _child("_orig_mod")),
     (
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
@@ -64,6 +68,10 @@ def unwrap(root: nn.Module) -> Model:
         return module
 
     model.module = visit(root)
+    fsdp1.require_wrapper(root)
+    if "torchrec" in sys.modules:
+        for module in dict.fromkeys(plain_of.values()):
+            torchrec_model.expose_tables(module, model)
     if "deepspeed" in sys.modules:
         outside = dict.fromkeys(each for each in plain_of.values() if each not in model.in_engine)
         deepspeed_engine.expose_without_engine(outside, model)

@@ -1,7 +1,7 @@
 """Every layout as a real training run on CPU, and the few changes that the libraries need to run there."""
 
-import contextlib
 import functools
+import gc
 import os
 
 import torch
@@ -21,6 +21,7 @@ def deepspeed_on_cpu():
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     get_accelerator().is_fp16_supported = lambda: True
+    gc.freeze()  # DeepSpeed collects garbage a dozen times as it builds an engine
     return deepspeed
 
 
@@ -230,19 +231,24 @@ def start(layout, seed=0, make_model=Net, **kwargs):
     return LAYOUTS[layout](make_model(seed), **kwargs)
 
 
-@contextlib.contextmanager
-def no_collectives():
-    """Fails the block if it sends a tensor through torch's collectives, as an all-gather would."""
-    from torch.utils._python_dispatch import TorchDispatchMode
+def torchrec_on_cpu(model, plan):
+    """A DistributedModelParallel of `model`, whose `tables` collection is sharded by a {table: placement} plan."""
+    from torchrec.distributed import DistributedModelParallel
+    from torchrec.distributed.embedding import EmbeddingCollectionSharder
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.sharding_plan import construct_module_sharding_plan
+    from torchrec.distributed.types import ShardingPlan
 
-    seen = []
+    is_pooled = type(model.tables).__name__ == "EmbeddingBagCollection"
 
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if "c10d" in func.namespace:
-                seen.append(str(func))
-            return func(*args, **(kwargs or {}))
+    class Sharder(EmbeddingBagCollectionSharder if is_pooled else EmbeddingCollectionSharder):
+        def sharding_types(self, compute_device_type):
+            return super().sharding_types("cuda")  # row-wise works on CPU, but is not offered there
 
-    with Watch():
-        yield
-    assert not seen, seen
+    size = dist.get_world_size()
+    placed = construct_module_sharding_plan(
+        model.tables, plan, sharder=Sharder(), local_size=size, world_size=size, device_type="cpu"
+    )
+    return DistributedModelParallel(
+        model, device=torch.device("cpu"), plan=ShardingPlan({"tables": placed}), sharders=[Sharder()]
+    )

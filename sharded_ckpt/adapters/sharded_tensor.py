@@ -1,0 +1,40 @@
+"""Tensors that list their own local shards: ShardedTensor, and the DTensors that torchrec makes in its place."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from sharded_ckpt.adapters.libraries import is_a
+from sharded_ckpt.adapters.shards import Peers, Shards, peers_of, require_memory
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.planning.boxes import Box, Shape
+
+
+def is_sharded_tensor(value: object) -> bool:
+    return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensorBase")
+
+
+def shards_of(tensor: Any) -> Shards:
+    metadata = tensor.metadata()
+    listed = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
+    for shard in tensor.local_shards():
+        if list(shard.tensor.shape) != list(shard.metadata.shard_sizes):
+            raise CheckpointError(
+                f"it has a shard of shape {list(shard.tensor.shape)} whose metadata says "
+                f"{shard.metadata.shard_sizes}, as a quantised table does. Keep it in a floating-point dtype."
+            )
+    peers = peers_of(getattr(tensor, "_process_group", None))
+    return from_offsets(tuple(metadata.size), metadata.tensor_properties.dtype, listed, peers)
+
+
+def from_offsets(
+    shape: Shape, dtype: torch.dtype, listed: Iterable[tuple[Sequence[int], torch.Tensor]], peers: Peers
+) -> Shards:
+    boxes, views = [], []
+    for offset, local in listed:
+        require_memory(local)
+        if local.numel():
+            boxes.append(Box(tuple(offset), tuple(local.shape)))
+            views.append(local.detach())
+    return Shards(shape, dtype, tuple(boxes), tuple(views), peers)
