@@ -57,6 +57,7 @@ class DataFile(Protocol):
 class FileFacts(NamedTuple):
     size: int | None = None
     origin: str = ""  # who wrote it, for the message when it is lost
+    fingerprint: int | None = None  # tells it from another save's file of the same name and size
 
 
 ReadWhole = Callable[[Sequence[StoredTensor]], list[torch.Tensor]]

@@ -15,6 +15,7 @@ from sharded_ckpt.formats.native import NativeSource
 from sharded_ckpt.formats.stored import View
 from sharded_ckpt.loading.aliases import stored_names, with_aliases
 from sharded_ckpt.loading.finding import Checkpoint, find
+from sharded_ckpt.loading.positional import for_live_state
 from sharded_ckpt.loading.schedule import Schedule, read_whole
 from sharded_ckpt.loading.supplements import Supplemented
 from sharded_ckpt.memory import collector_paused
@@ -92,7 +93,8 @@ class Load:
     def into(self, team: Team, state: Mapping[Any, Any]) -> None:
         with collector_paused():
             live, filling = LiveState(state), Filling(self._options.rename)
-            Restore(live, filling).plan(with_aliases(self.tree(team, list(state)), state))
+            tree = with_aliases(self.tree(team, list(state)), state)
+            Restore(live, filling).plan(for_live_state(self.checkpoint.source, tree, live, self._options.rename))
             self.carry_out(team, filling, strict=self._options.strict)
 
     def carry_out(self, team: Team, filling: Filling, *, strict: bool, live: bool = True) -> None:

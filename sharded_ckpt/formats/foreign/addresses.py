@@ -1,0 +1,49 @@
+"""The ways in which another tool's index says where a box lies in a file."""
+
+from typing import NamedTuple
+
+import torch
+
+from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.planning.boxes import Shape, row_major_strides, whole
+
+
+class Record(NamedTuple):
+    """A storage in a torch.save file."""
+
+    start: int
+    size: int
+    crc: int = 0  # 0 if the file has none
+
+
+class Raw(NamedTuple):
+    offset: int
+    strides: Shape
+    record: Record | None = None
+
+
+class Archived(NamedTuple):
+    """These bytes are a torch.save file that holds the box alone. It is parsed by the rank that reads it."""
+
+    offset: int
+    length: int
+
+
+class Enclosed(NamedTuple):
+    """The box is these bytes, which are a torch.save file."""
+
+    offset: int
+    length: int
+
+
+class Listed(NamedTuple):
+    """The file is a safetensors file, and lists the box under this key."""
+
+    key: str
+
+
+def tensor_at(file: str, dtype: torch.dtype, shape: Shape, address: Raw | Enclosed | int) -> StoredTensor:
+    """A tensor that is stored in one piece; row-major, if only an offset is given."""
+    if isinstance(address, int):
+        address = Raw(address, row_major_strides(shape))
+    return StoredTensor("", dtype, shape, [whole(shape)], [file], [address], address.offset)

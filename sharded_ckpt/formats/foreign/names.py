@@ -1,0 +1,165 @@
+"""Plain names for another tool's weights and optimizer state, as far as the files alone settle them."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.planning.boxes import Shape
+
+# Wrappers' attributes that nobody would name a submodule after. DDP's `module` is not one of them.
+_WRAPPER_PARTS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
+_NEVER_TRAINED = ("running_mean", "running_var")
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, StoredTensor | torch.Tensor)
+
+
+def is_weights(value: Any) -> bool:
+    """Whether this could be a module's state_dict."""
+    if type(value) not in (dict, OrderedDict) or not value or any(type(name) is not str for name in value):
+        return False
+    return hasattr(value, "_metadata") or all(
+        is_tensor(each) or name.endswith("_extra_state") for name, each in value.items()
+    )
+
+
+def is_optimizer(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("state"), dict):
+        return False
+    groups = value.get("param_groups")
+    return isinstance(groups, list) and all(
+        isinstance(group, dict)
+        and isinstance(group.get("params"), list)
+        and all(type(key) in (int, str) for key in group["params"])
+        for group in groups
+    )
+
+
+def keys_of(optimizer: Mapping[str, Any]) -> list[Any]:
+    return [key for group in optimizer["param_groups"] for key in group["params"]]
+
+
+def is_positional(value: Any) -> bool:
+    return is_optimizer(value) and int in map(type, keys_of(value))
+
+
+def state_at(optimizer: Mapping[str, Any], key: Any) -> Mapping[Any, Any]:
+    """DCP turns a position into text where it is a dict's key."""
+    state = optimizer["state"].get(key) or optimizer["state"].get(str(key))
+    return state if isinstance(state, Mapping) else {}
+
+
+def with_names(optimizer: Mapping[str, Any], names: Mapping[Any, str]) -> dict[str, Any]:
+    """Rekey an optimizer. Parameters that `names` leaves out are dropped; state that is no parameter's is set aside."""
+    listed = {spelling for key in keys_of(optimizer) for spelling in (key, str(key))}
+    unowned = {key: state for key, state in optimizer["state"].items() if key not in listed}
+    groups = [
+        {key: value for key, value in group.items() if key != "param_names"}
+        | {"params": [names[key] for key in group["params"] if key in names]}
+        for group in optimizer["param_groups"]
+    ]
+    state = {name: state for key, name in names.items() if (state := state_at(optimizer, key))}
+    return {**optimizer, "state": state, "param_groups": groups, **({"unowned_state": unowned} if unowned else {})}
+
+
+def respelled(value: Any, spell: Callable[[str], str]) -> Any:
+    """Weights or an optimizer under other names. Unchanged if that would make two names equal."""
+    if is_optimizer(value):
+        old = [key for key in (*keys_of(value), *value["state"]) if type(key) is str]
+    else:
+        old = [key for key in value if type(key) is str] if type(value) in (dict, OrderedDict) else []
+    new = {name: spell(name) for name in old}
+    if all(name == spelled for name, spelled in new.items()) or len(set(new.values())) < len(new):
+        return value
+    if is_optimizer(value):
+        state = {new.get(key, key): each for key, each in value["state"].items()}
+        groups = [{**each, "params": [new.get(key, key) for key in each["params"]]} for each in value["param_groups"]]
+        return {**value, "state": state, "param_groups": groups}
+    weights = type(value)((new.get(name, name), each) for name, each in value.items())
+    if isinstance(metadata := getattr(value, "_metadata", None), dict):
+        # A wrapper's entry comes before that of the module inside it, which so replaces it.
+        vars(weights)["_metadata"] = OrderedDict((spell(f"{name}.")[:-1], each) for name, each in metadata.items())
+    return weights
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+
+
+def plainly_named(value: Any) -> Any:
+    """One module's weights or one optimizer, with no wrapper's parts, and by name if the optimizer lists names."""
+    if is_positional(value):
+        listed = [group.get("param_names") for group in value["param_groups"]]
+        names = [name for each in listed if isinstance(each, list) for name in each if type(name) is str]
+        if len(set(names)) == len(names) == len(keys_of(value)):
+            value = with_names(value, dict(zip(keys_of(value), names, strict=True)))
+    return respelled(value, without_wrappers)
+
+
+def fits(state: Mapping[Any, Any], shape: Shape) -> bool:
+    """Whether this could be the optimizer state of a parameter with this shape."""
+    shapes = {tuple(value.shape) for key, value in state.items() if is_tensor(value) and key != "step"}
+    if shape in shapes or not shapes:
+        return True
+    if shapes == {()}:  # a scalar's, unless the optimizer keeps nothing for each element
+        return not any(word in str(key) for key in state for word in ("avg", "momentum", "sum"))
+    if len(shape) < 2:
+        return False
+    *rest, rows, columns = shape  # Adafactor's factors, with or without the dimension that was averaged away
+    return {(*rest, rows, 1), (*rest, 1, columns)} <= shapes or {(*rest, rows), (*rest, columns)} <= shapes
+
+
+def names_from_weights(optimizer: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[Any, str] | None:
+    """The only names that fit by shape, if each group took its parameters in the module's order.
+
+    Only an OrderedDict is known to be in that order; otherwise the shapes alone must tell the parameters apart.
+    """
+    first_names = {id(tensor): name for name, tensor in reversed(list(weights.items()))}
+    candidates = [
+        (name, tuple(tensor.shape))
+        for name, tensor in weights.items()
+        if is_tensor(tensor) and first_names[id(tensor)] == name and _may_be_trained(name, tensor.dtype)
+    ]
+    names: dict[Any, str] = {}
+    for group in optimizer["param_groups"]:
+        states = [state_at(optimizer, key) for key in group["params"]]
+        runs = [states] if isinstance(weights, OrderedDict) else [[state] for state in states]
+        found: list[str] = []
+        for run in runs:
+            earliest = _first_fits(run, candidates)
+            if len(earliest) < len(run) or earliest != _first_fits(run[::-1], reversed(candidates))[::-1]:
+                return None
+            found += earliest
+        names.update(zip(group["params"], found, strict=True))
+    return names if len(set(names.values())) == len(keys_of(optimizer)) else None
+
+
+def _may_be_trained(name: str, dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point or dtype.is_complex) and not name.endswith(_NEVER_TRAINED)
+
+
+def _first_fits(states: Sequence[Mapping[Any, Any]], candidates: Iterable[tuple[str, Shape]]) -> list[str]:
+    remaining = iter(candidates)
+    found = [next((name for name, shape in remaining if fits(state, shape)), None) for state in states]
+    return [name for name in found if name is not None]
+
+
+def map_entries(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert everything in a tree that looks like weights or an optimizer."""
+    if is_optimizer(value) or (is_weights(value) and not any(map(is_optimizer, value.values()))):
+        return convert(value)
+    if type(value) is list:
+        return [map_entries(child, convert) for child in value]
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, map_entries(child, convert)) for key, child in value.items())
+    return value
+
+
+def entries_within(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_entries(tree, found.append)
+    return found

@@ -1,0 +1,224 @@
+"""The source that every foreign format makes: a tree, some of whose values are settled only when they are wanted."""
+
+import functools
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from sharded_ckpt.errors import CheckpointError, some
+from sharded_ckpt.formats.foreign import names, torch_file
+from sharded_ckpt.formats.foreign.addresses import Enclosed, Raw, tensor_at
+from sharded_ckpt.formats.foreign.data_file import ForeignFile
+from sharded_ckpt.formats.foreign.objects import Builder, nodes_within
+from sharded_ckpt.formats.foreign.pickles import Call, Global
+from sharded_ckpt.formats.foreign.spans import InMemory, Span, Unusable, damaged, parsing
+from sharded_ckpt.formats.stored import FileFacts, Source, StoredTensor, View
+from sharded_ckpt.memory import bytes_of
+from sharded_ckpt.notices import warn
+from sharded_ckpt.planning.boxes import span
+from sharded_ckpt.storage.base import Folder
+
+_INERT = (Call, Global, torch_file.Storage)
+_MODULES_AND_OPTIMIZERS = ("model", "state_dict", "optimizer")
+
+
+@dataclass(eq=False)
+class Embedded:
+    """A small torch.save file within a data file, which each rank that wants it fetches and parses."""
+
+    data: StoredTensor  # its bytes
+    convert: Callable[[Any], Any] | None = None
+
+    @classmethod
+    def at(cls, file: str, offset: int, length: int, convert: Callable[[Any], Any] | None = None) -> "Embedded":
+        return cls(tensor_at(file, torch.uint8, (length,), Enclosed(offset, length)), convert)
+
+    def parse(self, data: torch.Tensor) -> tuple[Any, dict[StoredTensor, torch.Tensor]]:
+        """The inert value, and the tensors within it."""
+        memory, name = bytes_of(data), self.data.files[0]
+        value = torch_file.parse(Span(InMemory(memory), name, name, len(memory)))
+        tensors = {}
+        for stored in (node for node in nodes_within(value) if type(node) is StoredTensor):
+            address = stored.address(0)
+            assert isinstance(address, Raw) and address.record is not None
+            start, size, crc = address.record
+            if crc not in (0, zlib.crc32(memory[start : start + size])):
+                raise damaged(name, "a value in it fails its checksum")
+            tensor = tensors[stored] = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+            if tensor.numel():
+                stop = address.offset + span(stored.shape, address.strides) * tensor.itemsize
+                flat = data[address.offset : stop].clone().view(stored.dtype)
+                tensor.copy_(flat.as_strided(stored.shape, address.strides))
+        return value, tensors
+
+
+@dataclass
+class PerRank:
+    """Each saving rank's own value."""
+
+    values: dict[int, Any]
+    streams: bool = False  # random streams stay with their rank at any world size, and know whose they are
+
+
+@dataclass
+class Broken:
+    """An entry that cannot be read, which is an error only for a load that wants it."""
+
+    reason: str
+
+
+def or_broken(describe: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return describe(*args)
+    except Unusable as error:
+        return Broken(str(error))
+
+
+@dataclass
+class ForeignSource(Source):
+    kind: str  # such as "a DeepSpeed folder"
+    contents: dict[Any, Any]
+    offered: dict[Any, Any] = field(default_factory=dict)  # other names for parts of it, given only when asked for
+    world_size: int | None = None
+    files: Mapping[str, FileFacts] = field(default_factory=dict)
+    flattened: bool = False  # the format turns dicts' keys into text, and drops empty dicts
+
+    def entries(self) -> list[Any]:
+        return list(self.contents)
+
+    def open(self, folder: Folder, name: str) -> ForeignFile:
+        return ForeignFile(folder, name, self.files[name])
+
+    def tree(self, view: View) -> dict[Any, Any]:
+        wanted = self.contents
+        if view.entries is not None:
+            wanted = {key: value for key, value in (self.offered | self.contents).items() if key in view.entries}
+        tree = _Settling(view, self.world_size).settle(wanted)
+        for key, value in tree.items():
+            # Another object may hold a wrapped module's state_dict, and expect it back as it was.
+            if view.world_size is None or str(key).startswith(_MODULES_AND_OPTIMIZERS):
+                tree[key] = names.map_entries(value, names.plainly_named)
+        return _named_by_shape(tree) if view.world_size is None else tree
+
+    def inventory(self) -> tuple[list[StoredTensor], list[str]]:
+        """Every rank's tensors, those within objects included, and why any entry cannot be read. Nothing is built."""
+        tensors: dict[StoredTensor, None] = {}
+        reasons: list[str] = []
+
+        def visit(value: Any, name: str) -> None:
+            if type(value) is Broken:
+                reasons.append(f"{name} cannot be read: {value.reason}")
+            for each in value.values.values() if type(value) is PerRank else ():
+                visit(each, name)
+            for node in nodes_within(value.data if type(value) is Embedded else value):
+                if type(node) is StoredTensor:
+                    node.name = node.name or name
+                    tensors[node] = None
+
+        _rebuild(self.contents, "", visit)
+        return list(tensors), reasons
+
+
+def weights_source(kind: str, weights: Any) -> ForeignSource:
+    return ForeignSource(kind, {"model": weights}, offered=weights)
+
+
+def keyed_source(kind: str, tree: dict[Any, Any]) -> ForeignSource:
+    """A dict keeps its own keys, unless it is clearly a module's state_dict. Either reading can be asked for."""
+    if not names.is_weights(tree) or "model" in tree:
+        return ForeignSource(kind, tree)
+    if hasattr(tree, "_metadata") or any("." in name or name == "weight" for name in tree):
+        return weights_source(kind, tree)
+    return ForeignSource(kind, tree, offered={"model": tree})
+
+
+def _named_by_shape(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """With no live optimizer to ask, positions are matched to the checkpoint's own weights."""
+    modules = [each for value in tree.values() for each in names.entries_within(value) if names.is_weights(each)]
+    unsettled = []
+
+    def name(key: Any, value: Any) -> Any:
+        if not names.is_positional(value):
+            return value
+        matches = [match for weights in modules if (match := names.names_from_weights(value, weights))]
+        if matches and all(match == matches[0] for match in matches):
+            return names.with_names(value, matches[0])
+        unsettled.append(str(key))
+        return value
+
+    tree = {key: names.map_entries(value, functools.partial(name, key)) for key, value in tree.items()}
+    if unsettled:
+        warn(
+            f"The optimizer state in {some(dict.fromkeys(unsettled))} stays keyed by position: the checkpoint does "
+            "not show which parameter is which. sharded_ckpt.load matches it through the live optimizer's order."
+        )
+    return tree
+
+
+class _Settling:
+    """Picks this rank's values, fetches in one round what must be in memory, and builds the objects."""
+
+    def __init__(self, view: View, saved_world_size: int | None) -> None:
+        self._view = view
+        self._same_size = view.world_size == saved_world_size
+        self._builder = Builder(weights_only=view.weights_only)
+        self._needed: dict[StoredTensor, None] = {}
+
+    def settle(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        picked = _rebuild(entries, "", self._pick)
+        needed = list(self._needed)
+        self._builder.tensors.update(zip(needed, self._view.read_whole(needed), strict=True))
+        return dict(_rebuild(picked, "", self._finish))
+
+    def _pick(self, value: Any, name: str) -> Any:
+        if type(value) is Broken:
+            raise CheckpointError(f"{name} cannot be read: {value.reason}")
+        if type(value) is PerRank:
+            return self._pick(self._own(value, name), name)
+        if type(value) is StoredTensor:
+            value.name = value.name or name
+        elif type(value) is Embedded:
+            self._needed[self._pick(value.data, name)] = None
+        elif type(value) in _INERT:
+            self._needed.update((self._pick(each, name), None) for each in self._builder.check(value, name))
+        return value
+
+    def _own(self, choices: PerRank, name: str) -> Any:
+        rank = self._view.rank
+        own = rank in choices.values and (self._same_size or choices.streams)
+        value = choices.values[rank if own else min(choices.values)]
+        if type(value) is StoredTensor:
+            return replace(value, per_rank=True, borrowed=not own)
+        if not own and not choices.streams:
+            self._view.borrowed.append(name)
+        return value
+
+    def _finish(self, value: Any, name: str) -> Any:
+        if type(value) is not Embedded:
+            return self._builder.build(value, name) if type(value) in _INERT else value
+        inert, tensors = value.parse(self._builder.tensors[value.data])
+        self._builder.check(inert, name)
+        self._builder.tensors.update(tensors)
+        built = self._builder.build(inert, name)
+        with parsing(value.data.files[0]):
+            return value.convert(built) if value.convert else built
+
+
+def _rebuild(tree: Any, name: str, convert: Callable[[Any, str], Any]) -> Any:
+    """Like `map_leaves`, but it also converts keys, and tells `convert` where it is."""
+    kind, prefix = type(tree), f"{name}." if name else ""
+    if kind is list or kind is tuple:
+        return kind([_rebuild(child, f"{prefix}{index}", convert) for index, child in enumerate(tree)])
+    if kind is not dict and kind is not OrderedDict:
+        return convert(tree, name)
+    copy = kind(
+        (key if type(key) is str else _rebuild(key, name, convert), _rebuild(child, f"{prefix}{key}", convert))
+        for key, child in tree.items()
+    )
+    if hasattr(tree, "_metadata"):
+        vars(copy)["_metadata"] = _rebuild(tree._metadata, name, convert)
+    return copy
