@@ -1,5 +1,6 @@
 """Finds the checkpoint at a path, whichever ranks can see it, and tells every rank about it."""
 
+import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ def _find_foreign(team: Team, path: str, folders: Sequence[Folder], kind: str, o
     def attempt(folder: Folder | None) -> Checkpoint | None:
         root, name = path, None
         if kind == "file":
-            root, _, name = path.rpartition("/")
+            root, name = posixpath.split(path)
             folder = folder and folder.parent()
         source = detect.describe(Survey(team, root, folder, weights_only=options.weights_only), name)
         return None if source is None else Checkpoint(path, source, [folder] if folder else [])

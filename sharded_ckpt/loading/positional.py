@@ -26,6 +26,7 @@ from sharded_ckpt.planning.writes import Path, dotted
 Group = Sequence[tuple[str, Shape]]
 
 _DDP_PREFIX = "module."
+_SMALLEST_ADDRESS = 2**24  # old versions of torch keyed a parameter by its id()
 
 
 def for_live_state(source: Source, tree: dict[Any, Any], live: LiveState, rename: Mapping[str, str]) -> dict[Any, Any]:
@@ -69,7 +70,7 @@ def optimizer_by_name(
     if not names.is_positional(stored) and not _all_prefixed(names.keys_of(stored)):
         return stored
     access = live.through_wrapper(access)
-    groups = _given_order(access, live, len(names.keys_of(stored)))
+    groups = _given_order(access, live, names.keys_of(stored))
     if not names.is_positional(stored):
         return _without_prefix(stored, [name for group in groups for name, _ in group], rename)
     groups = [[(_before_rename(name, rename), shape) for name, shape in group] for group in groups]
@@ -147,22 +148,28 @@ def _agreement(saved: Mapping[str, Any], live: Mapping[str, Any]) -> int:
     return sum(a[key] == b.get(key) for key in a if isinstance(a[key], float | int | str))
 
 
-def _given_order(access: OptimizerAccess, live: LiveState, stored_count: int) -> list[list[tuple[str, Shape]]]:
+def _given_order(access: OptimizerAccess, live: LiveState, stored_keys: list[Any]) -> list[list[tuple[str, Shape]]]:
     """Each live group's parameters, in the order that an optimizer of the unwrapped model would have them."""
     named = named_groups(access, live.names)
     groups = [[part for _, parts in group for part in parts] for group in named]
-    if any(is_a(tensor, "torch.distributed.fsdp", "FlatParameter") for group in named for tensor, _ in group):
-        # FSDP1 flattens by wrapped unit, and its optimizer can only have been given the whole model.
+    # FSDP1 flattens by wrapped unit, and its optimizer can only have been given the whole model.
+    flattened = any(is_a(tensor, "torch.distributed.fsdp", "FlatParameter") for group in named for tensor, _ in group)
+    if flattened or _counts_through_model(stored_keys):
         order: dict[int, int] = {}
         for model in live.models.values():
             with model.plain() as module:
                 order |= {id(each): number for number, each in enumerate(module.parameters(), len(order))}
-        groups = [sorted(group, key=lambda part: order[id(part.parameter)]) for group in groups]
+        groups = [sorted(group, key=lambda part: order.get(id(part.parameter), len(order))) for group in groups]
     elif (engine := _engine_in(live)) is not None and getattr(engine.optimizer, "round_robin_gradients", False):
         groups = [_undealt(group, engine.seq_dp_world_size) for group in groups]
-    if sum(map(len, groups)) > stored_count:
+    if sum(map(len, groups)) > len(stored_keys):
         groups = [[part for part in group if part.parameter.requires_grad] for group in groups]
     return [[(part.names[0], tuple(part.parameter.shape)) for part in group] for group in groups]
+
+
+def _counts_through_model(keys: list[Any]) -> bool:
+    """torch numbers parameters group by group. Lightning's sharded strategies use their place in the model instead."""
+    return keys != list(range(len(keys))) and all(type(key) is int and key < _SMALLEST_ADDRESS for key in keys)
 
 
 def _undealt(dealt: list[Any], ranks: int) -> list[Any]:

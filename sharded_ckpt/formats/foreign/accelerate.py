@@ -1,5 +1,6 @@
-"""Folders of one file or subfolder for each object: Accelerate's `save_state`, transformers.Trainer's, and a Hugging
-Face model's, which is the case with only weights.
+"""Folders with a file or subfolder for each object, as Accelerate and transformers.Trainer write them.
+
+A Hugging Face model is such a folder with only weights, and DeepSpeed's own is one with only an engine.
 """
 
 import functools
@@ -14,6 +15,7 @@ from sharded_ckpt.formats.foreign.source import Embedded, ForeignSource, PerRank
 from sharded_ckpt.formats.foreign.spans import Unusable, parsing
 from sharded_ckpt.formats.foreign.survey import Survey
 from sharded_ckpt.formats.manifest import RANDOM_STREAMS
+from sharded_ckpt.notices import warn
 
 Reader = Callable[[Survey, str], Any]
 
@@ -65,7 +67,7 @@ def describe(survey: Survey) -> ForeignSource | None:
         for match in filter(None, map(re.compile(pattern).fullmatch, present)):
             parts.setdefault(_key(kind, int(match[1] or 0)), (read, match[0]))
     random = {int(match[1] or match[2] or 0): match[0] for match in filter(None, map(_RANDOM.fullmatch, present))}
-    engines = _describe_engines(survey)
+    engines = _describe_engines(survey, has_weights="model" in parts)
     if not engines and not random and "model" not in parts:
         return None
     if not engines and not random and len(parts) == 1:
@@ -92,15 +94,21 @@ def _key(kind: str, number: int) -> str:
     return f"{kind}_{number}" if number or kind == "custom" else kind
 
 
-def _describe_engines(survey: Survey) -> dict[int, ForeignSource]:
+def _describe_engines(survey: Survey, *, has_weights: bool) -> dict[int, ForeignSource]:
     """Accelerate gives each engine a tag of its own, and `latest` names only the last."""
     tags = {
         int(match[1][1:] if match[1] else 0): f"{match[0]}/"
         for match in filter(None, map(_DEEPSPEED_TAG.fullmatch, survey.listing().folders))
         if deepspeed.holds_states(survey, f"{match[0]}/")
     }
-    if not tags and (tag := deepspeed.find_tag(survey)) is not None:
-        tags = {0: tag}
+    try:
+        if not tags and (tag := deepspeed.find_tag(survey)) is not None:
+            tags = {0: tag}
+    except Unusable as error:
+        if not has_weights:
+            raise
+        if survey.team.rank == 0:  # published models often keep `latest` without the folder that it names
+            warn(f"Using the weights beside DeepSpeed's files, without its optimizer state: {error}")
     return {number: deepspeed.describe(survey, tag) for number, tag in tags.items()}
 
 

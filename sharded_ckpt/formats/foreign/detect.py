@@ -1,8 +1,10 @@
 """Tells the formats apart. A file is known by its first bytes, and a folder by the names in it."""
 
+import math
+
 from sharded_ckpt.formats.foreign import accelerate, dcp, safetensors_file, torch_file, torch_save, torchsnapshot
 from sharded_ckpt.formats.foreign.source import ForeignSource, weights_source
-from sharded_ckpt.formats.foreign.spans import Span, Unusable, parsing
+from sharded_ckpt.formats.foreign.spans import FREE_BYTES, MAX_GROWTH, Span, Unusable, parsing
 from sharded_ckpt.formats.foreign.survey import Survey
 
 # The most particular first: the last ones go by common names. `accelerate` also finds DeepSpeed's own folders.
@@ -16,9 +18,17 @@ def describe(survey: Survey, file: str | None) -> ForeignSource | None:
             source = next(filter(None, (attempt(survey) for attempt in _FOLDERS)), None)
         else:
             source = survey.read(file, _describe_file)
-    if source is not None:
-        source.files = survey.files
+        if source is not None:
+            source.files = survey.files
+            _require_bounded(source)
     return source
+
+
+def _require_bounded(source: ForeignSource) -> None:
+    """An index could name the same bytes any number of times, and `read` would allocate for each."""
+    described = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in source.inventory()[0])
+    if described > FREE_BYTES + MAX_GROWTH * sum(facts.size or 0 for facts in source.files.values()):
+        raise ValueError(f"its tensors are over {MAX_GROWTH} times as large as its files")
 
 
 def _describe_file(file: Span) -> ForeignSource:

@@ -107,7 +107,7 @@ def fits(state: Mapping[Any, Any], shape: Shape) -> bool:
         return True
     if shapes == {()}:  # a scalar's, unless the optimizer keeps nothing for each element
         return not any(word in str(key) for key in state for word in ("avg", "momentum", "sum"))
-    if len(shape) < 2:
+    if len(shape) < 2 or not any("row" in str(key) for key in state):
         return False
     *rest, rows, columns = shape  # Adafactor's factors, with or without the dimension that was averaged away
     return {(*rest, rows, 1), (*rest, 1, columns)} <= shapes or {(*rest, rows), (*rest, columns)} <= shapes

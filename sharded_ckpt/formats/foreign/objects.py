@@ -5,6 +5,7 @@ import datetime
 import functools
 import importlib
 import pathlib
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.foreign.pickles import Call, Global
+from sharded_ckpt.formats.foreign.spans import FREE_BYTES, MAX_GROWTH
 from sharded_ckpt.formats.foreign.torch_file import Storage
 from sharded_ckpt.formats.stored import StoredTensor
 
@@ -22,14 +24,14 @@ _MAX_NESTED_TUPLES = 20_000
 _SHARDS = ("DTensor", "ShardedTensor")
 
 
-def nodes_within(root: Any) -> Iterator[Any]:
-    """Everything that a node leads to, once. Objects may refer to each other in cycles."""
-    seen, waiting = set(), [root]
+def nodes_within(root: Any, seen: dict[int, Any] | None = None) -> Iterator[Any]:
+    """Everything that a node leads to, once, and not what earlier walks have `seen`. Objects may form cycles."""
+    seen, waiting = {} if seen is None else seen, [root]
     while waiting:
         node = waiting.pop()
         if id(node) in seen or type(node) in (int, float, str):
             continue
-        seen.add(id(node))
+        seen[id(node)] = node
         yield node
         if type(node) is Call:
             waiting += [node.callee, node.args, node.kwargs, node.state, node.items, node.pairs]
@@ -45,10 +47,12 @@ class Builder:
         self._weights_only = weights_only
         self._built: dict[int, tuple[Any, Any]] = {}  # each node is kept, so that its id is not reused
         self._tuples_within: dict[int, int] = {}
+        self._checked: dict[int, Any] = {}
+        self._room = FREE_BYTES
 
     def check(self, node: Any, name: str) -> list[StoredTensor]:
         """Refuse what cannot be built, before anything is read. Returns the tensors that building needs."""
-        nodes = list(nodes_within(node))
+        nodes = list(nodes_within(node, self._checked))
         named = sorted({each for each in nodes if type(each) is Global}, key=str)
         if any(each.name in _SHARDS and each.module.startswith("torch.") for each in named):
             raise CheckpointError(
@@ -61,6 +65,7 @@ class Builder:
                 f"{name} holds a pickled {', '.join(refused[:8])}, and unpickling can run code. If you trust the "
                 "checkpoint, pass weights_only=False, or allow the class with torch.serialization.add_safe_globals."
             )
+        self._room += MAX_GROWTH * sum(map(sys.getsizeof, nodes))
         return [each for each in nodes if type(each) is StoredTensor]
 
     def build(self, node: Any, name: str) -> Any:
@@ -89,7 +94,8 @@ class Builder:
         if kind is StoredTensor:
             return self.tensors[node]
         if kind is Storage:
-            data = self.tensors[node.data].untyped_storage()
+            # Through NumPy it cannot be resized, whatever shape the pickle claims for it.
+            data = torch.from_numpy(self.tensors[node.data].numpy()).untyped_storage()
             return torch.storage.TypedStorage(wrap_storage=data, dtype=node.dtype, _internal=True)
         if kind is Call:
             return self._call(node)
@@ -136,6 +142,10 @@ class Builder:
             if self._weights_only and isinstance(value, np.ndarray | np.dtype):
                 _check_numpy_state(value, state)
             _set_state(value, state)
+        if self._weights_only:
+            self._room -= value.nbytes if isinstance(value, np.ndarray | np.generic) else sys.getsizeof(value)
+            if self._room < 0:
+                raise ValueError("it copies its values without bound")
         return value
 
 

@@ -5,6 +5,7 @@ the whole file.
 """
 
 import _compat_pickle
+import functools
 import pickle
 import struct
 from collections import OrderedDict
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 
+from sharded_ckpt.formats.foreign.spans import MAX_DIMENSIONS
 from sharded_ckpt.memory import DTYPES
 
 _MAX_KEY_PARTS = 1000
@@ -56,6 +58,7 @@ class Parser:
         self.globals: set[Global] = set()
         self._data = data
         self._advance = advance
+        self._latin1 = functools.cache(lambda text: text.encode("latin1"))  # one copy, however often it is asked for
         self._stack: list[Any] = []
         self._marked: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -85,10 +88,10 @@ class Parser:
         name = node.name
         if name == "collections.OrderedDict" and not args:
             return OrderedDict()
-        if name == "torch.Size":
+        if name == "torch.Size" and len(args[0]) <= MAX_DIMENSIONS:
             return torch.Size(args[0])
         if name == "_codecs.encode" and len(args) == 2 and args[1] == "latin1":  # how protocol 2 spells bytes
-            return str.encode(args[0], "latin1")
+            return self._latin1(str.__str__(args[0]))
         return node
 
     def _take(self, length: int) -> bytes:

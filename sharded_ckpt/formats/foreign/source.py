@@ -108,13 +108,14 @@ class ForeignSource(Source):
         """Every rank's tensors, those within objects included, and why any entry cannot be read. Nothing is built."""
         tensors: dict[StoredTensor, None] = {}
         reasons: list[str] = []
+        seen: dict[int, Any] = {}
 
         def visit(value: Any, name: str) -> None:
             if type(value) is Broken:
                 reasons.append(f"{name} cannot be read: {value.reason}")
             for each in value.values.values() if type(value) is PerRank else ():
                 visit(each, name)
-            for node in nodes_within(value.data if type(value) is Embedded else value):
+            for node in nodes_within(value.data if type(value) is Embedded else value, seen):
                 if type(node) is StoredTensor:
                     node.name = node.name or name
                     tensors[node] = None

@@ -11,12 +11,14 @@ import xxhash
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.planning.boxes import Shape
-from sharded_ckpt.ranks.team import SharedFailure
 from sharded_ckpt.storage.base import ByteRange
 
 MAX_INDEX_BYTES = 2**31  # of anything that is parsed whole: a pickle, a header, an index
 MAX_DEPTH = 64
 MAX_DIMENSIONS = 64
+
+# Views and shared values let a small file describe much more than it holds. No real checkpoint goes beyond this.
+MAX_GROWTH, FREE_BYTES = 64, 2**28
 
 _BLOCK_BYTES = 8192
 # What a parser runs into when its input does not have the structure that it should.
@@ -45,8 +47,6 @@ def damaged(where: str, cause: str) -> Unusable:
 def parsing(where: str) -> Iterator[None]:
     try:
         yield
-    except SharedFailure:
-        raise
     except _MALFORMED as error:
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
         raise damaged(where, f"it is malformed ({cause[:200]})") from error

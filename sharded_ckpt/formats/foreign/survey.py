@@ -4,6 +4,7 @@ Every rank runs the same format code on the same answers, so all arrive at the s
 the files are on a shared disk, on rank 0's alone, or spread over nodes.
 """
 
+import posixpath
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
@@ -46,7 +47,7 @@ class Survey:
         self._folder = folder if team.scatter(folder.identity() if folder else None, first_on_each_disk) else None
 
     def where(self, name: str = "") -> str:
-        return f"{self._path}/{name}".rstrip("/")
+        return posixpath.join(self._path, name).rstrip("/") or "."
 
     def listing(self, prefix: str = "") -> Listing:
         """All that any disk has in a folder, whose name is empty or ends with a slash."""

@@ -15,7 +15,17 @@ import torch
 
 from sharded_ckpt.formats.foreign.addresses import Raw, Record, tensor_at
 from sharded_ckpt.formats.foreign.pickles import Call, Global, Parser, Truncated
-from sharded_ckpt.formats.foreign.spans import MAX_DEPTH, Span, Unusable, count, counts, damaged, parsing
+from sharded_ckpt.formats.foreign.spans import (
+    FREE_BYTES,
+    MAX_DEPTH,
+    MAX_GROWTH,
+    Span,
+    Unusable,
+    count,
+    counts,
+    damaged,
+    parsing,
+)
 from sharded_ckpt.formats.stored import StoredTensor
 from sharded_ckpt.planning.boxes import span as span_of
 
@@ -23,8 +33,7 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEADER_THREADS = 8
-# Views and shared values let a small file describe a large tree. Beyond this, it is not a real checkpoint.
-_MAX_GROWTH, _FREE_BYTES, _FREE_VALUES = 64, 2**28, 2**18
+_FREE_VALUES = 2**18  # beyond a few for each byte of the pickle
 
 _STORAGE_DTYPES = {
     "Double": torch.float64,
@@ -76,7 +85,7 @@ class _TorchParser(Parser):
         self._file = file
         self._record_of = record_of
         self._tensors: dict[Any, StoredTensor] = {}
-        self._room = _FREE_BYTES + _MAX_GROWTH * file.size
+        self._room = FREE_BYTES + MAX_GROWTH * file.size
 
     def persistent(self, identifier: Any) -> Storage:
         tag, kind, key, _device, length, *view = identifier
@@ -113,7 +122,7 @@ class _TorchParser(Parser):
             self._room -= size
             self._tensors[key] = tensor_at(self._file.name, dtype, shape, address)
         if self._room < 0:
-            raise ValueError(f"its tensors are over {_MAX_GROWTH} times as large as the file")
+            raise ValueError(f"its tensors are over {MAX_GROWTH} times as large as the file")
         return self._tensors[key]
 
 
