@@ -55,6 +55,11 @@ def expose_without_engine(modules: Iterable[nn.Module], model: Model) -> None:
     }
     # Or the next step would put the old masters back over what was loaded.
     model.after_load += [owner.refresh_fp32_params for owner in owners.values()]
+    if not owners and any(hasattr(each, "_hp_mapping") for each in parameters.values()):
+        model.cannot_load = (
+            "belongs to a DeepSpeed engine, whose master weights would undo the load at the next step. "
+            "Pass the engine as the model."
+        )
 
 
 def _expose(master: Master, replicas: Peers, model: Model) -> dict[int, StandIn]:

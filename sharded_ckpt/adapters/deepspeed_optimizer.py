@@ -44,6 +44,10 @@ class EngineAccess(OptimizerAccess):
         self._masters = masters
         super().__init__(engine.optimizer if self._wrapper is None else self._wrapper.optimizer)
 
+    @property
+    def scheduler(self) -> Any:
+        return self._engine.lr_scheduler
+
     def tensors(self) -> list[list[torch.Tensor]]:
         if self._wrapper is None:
             return super().tensors()
@@ -62,7 +66,7 @@ class EngineAccess(OptimizerAccess):
             own["loss_scale"] = {name: getattr(scaler, name) for name in _LOSS_SCALE}
         if (scaler := self._autocast_scaler()) is not None:
             own["grad_scaler"] = scaler.state_dict()
-        if hasattr(scheduler := self._engine.lr_scheduler, "state_dict"):
+        if hasattr(scheduler := self.scheduler, "state_dict"):
             own["lr_scheduler"] = {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
         contents.extra[ENGINE_STATE] = own
         return contents
@@ -71,7 +75,7 @@ class EngineAccess(OptimizerAccess):
         kept = dict(stored)
         if "loss_scale" in kept and self._dynamic_scaler() is None:
             super().adopt_engine_state({"loss_scale": kept.pop("loss_scale")}, order, notes)
-        if (saved := kept.pop("lr_scheduler", None)) and (live := self._engine.lr_scheduler) is not None:
+        if (saved := kept.pop("lr_scheduler", None)) and (live := self.scheduler) is not None:
             if saved["class"] == type(live).__name__:
                 kept["lr_scheduler"] = {"state": follow_groups(saved["state"], order)}
             else:
@@ -125,3 +129,13 @@ class EngineAccess(OptimizerAccess):
     def _autocast_scaler(self) -> Any:
         own = getattr(self._wrapper, "torch_autocast_gradscaler", None)
         return own or vars(self._engine).get("torch_autocast_z0_gradscaler")
+
+
+def lost_schedule(access: OptimizerAccess, stored: Any) -> list[str]:
+    """A note if only one side of a load is an engine with a scheduler. For a state that has no entry for one."""
+    saved = stored.get(ENGINE_STATE, {}).get("lr_scheduler") if isinstance(stored, Mapping) else None
+    live = access.scheduler if isinstance(access, EngineAccess) else None
+    if (saved is None) == (live is None):
+        return []
+    name = type(live).__name__ if saved is None else saved["class"]
+    return [f"the DeepSpeed engine's {name} has no counterpart, so give the scheduler its own entry in both states"]

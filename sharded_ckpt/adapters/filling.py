@@ -1,9 +1,10 @@
 """Everything that a load will do, gathered and checked before any of it is done."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -18,9 +19,25 @@ from sharded_ckpt.planning.writes import Path, dotted
 # A checkpoint's tensor, or one that a pickle or a host's hook has already put in memory.
 Saved = StoredTensor | torch.Tensor
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
 
 def is_saved_tensor(value: object) -> bool:
     return isinstance(value, StoredTensor) or is_dense(value)
+
+
+def for_training(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Leave a caller's inference mode, where new tensors could never be trained and a DTensor cannot be detached."""
+
+    @functools.wraps(function)
+    def outside_inference_mode(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not torch.is_inference_mode_enabled():
+            return function(*args, **kwargs)
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args, **kwargs)
+
+    return outside_inference_mode
 
 
 @dataclass
@@ -126,6 +143,7 @@ class Filling:
             self.findings.cast.append(dotted(path))
         self._request(shards, saved)
 
+    @for_training
     def fresh(self, saved: Saved, device: torch.device | str = "cpu") -> torch.Tensor:
         """A new whole tensor that the load will fill."""
         if not isinstance(saved, StoredTensor):

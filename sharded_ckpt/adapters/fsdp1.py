@@ -1,6 +1,7 @@
 """FullyShardedDataParallel, read and written in each unit's flat shard. Its own state_dict hooks all-gather."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,19 +23,15 @@ def peel(fsdp: Any, model: Model) -> nn.Module:
     return inner
 
 
-def require_wrapper(root: nn.Module) -> None:
+def require_wrapper(root: nn.Module, modules: Iterable[nn.Module], model: Model) -> None:
     """A module from inside a wrapper has lost its parameters to a flat one, or kept only pieces of them."""
-    if hasattr(type(root), "summon_full_params"):
-        return
-    if vars(root).get("_fsdp_use_orig_params") is False or any(map(_is_flattened, root._parameters.values())):
+    marked = [each for each in modules if "_fsdp_use_orig_params" in vars(each) and not model.has_changed(each)]
+    has_lost = root in marked and not root._fsdp_use_orig_params
+    if has_lost or any(hasattr(each, "_fsdp_flattened") for module in marked for each in module._parameters.values()):
         raise CheckpointError(
             f"this {type(root).__name__} is inside a FullyShardedDataParallel, which holds its parameters. "
             "Pass the wrapper."
         )
-
-
-def _is_flattened(parameter: torch.Tensor | None) -> bool:
-    return getattr(parameter, "_fsdp_flattened", False)
 
 
 def _expose(fsdp: Any, handle: Any, model: Model) -> None:

@@ -31,6 +31,7 @@ class Model:
     # What makes the shards the only copy of the parameters, so that a load is not shadowed by a gathered one.
     before_load: list[Callable[[], None]] = field(default_factory=list)
     after_load: list[Callable[[], None]] = field(default_factory=list)
+    cannot_load: str = ""  # why a load would not last
     # By the id of an optimizer, where a wrapper knows better than the optimizer itself how to reach its state.
     optimizers: dict[int, OptimizerAccess] = field(default_factory=dict)
     in_engine: set[nn.Module] = field(default_factory=set)  # modules that a DeepSpeed engine has accounted for
@@ -42,6 +43,9 @@ class Model:
             self._parameters[module] = dict(module._parameters.items())
             self.edits.append((vars(module), "_parameters", self._parameters[module]))
         return self._parameters[module]
+
+    def has_changed(self, module: nn.Module) -> bool:
+        return module in self._parameters
 
     def substitute(self, module: nn.Module, name: str, parameter: torch.Tensor) -> None:
         self.parameters_of(module)[name] = parameter

@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 from sharded_ckpt.adapters import dtensor
-from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
+from sharded_ckpt.adapters.filling import Filling, for_training, is_saved_tensor
 from sharded_ckpt.adapters.model import Model
-from sharded_ckpt.adapters.sharded_tensor import is_sharded_tensor
 from sharded_ckpt.adapters.shards import StandIn
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 from sharded_ckpt.formats.stored import StoredTensor, map_leaves
@@ -29,20 +28,24 @@ def as_weights(state_dict: Mapping[str, Any]) -> OrderedDict[str, Any]:
     return weights
 
 
+@for_training
 def capture(model: Model) -> OrderedDict[str, Any]:
     with model.plain() as module:
         return as_weights(module.state_dict())
 
 
+@for_training
 def restore(model: Model, path: Path, stored: Any, filling: Filling) -> None:
     if not isinstance(stored, Mapping):
         filling.problem(path, f"is a module here, but a {type(stored).__name__} in the checkpoint. Check the key.")
         return
+    if model.cannot_load:
+        filling.problem(path, model.cannot_load)
     metadata = getattr(stored, "_metadata", None)
     if metadata is not None:
         metadata = {filling.renamed(f"{name}.").removesuffix("."): dict(each) for name, each in metadata.items()}
     stored = filling.rename_keys(path, stored)
-    filling.before += model.before_load
+    filling.before += map(for_training, model.before_load)
     with model.plain() as module:
         live = {name: _origin(each) for name, each in module.state_dict().items()}
         real = [each for each in (*module.parameters(), *module.buffers()) if _has_shape(each)]
@@ -78,14 +81,14 @@ def restore(model: Model, path: Path, stored: Any, filling: Filling) -> None:
 
     def finish() -> None:
         # Raw writes do not tell autograd, or caches keyed on it, that the values changed.
-        torch.autograd.graph.increment_version([each for each in real if not is_sharded_tensor(each) and not each.is_inference()])
+        torch.autograd.graph.increment_version([each for each in real if not each.is_inference()])
         if takes_part:
             with model.plain() as module:
                 _load_leniently(module, loaded)
         for action in model.after_load:
             action()
 
-    filling.after.append(finish)
+    filling.after.append(for_training(finish))
 
 
 def _allocate_like(live: Any, saved: Any, path: Path, filling: Filling) -> Any:

@@ -69,7 +69,8 @@ def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hasha
     groups = named_groups(access, names)
     state = Union()
     for (tensor, parts), live in zip((pair for group in groups for pair in group), contents.states, strict=True):
-        for part in parts if live else ():
+        # Adagrad makes state for an empty shard too, and its step count then stays at zero.
+        for part in parts if live and (parts[0].flat is None or tensor.numel()) else ():
             state[part.names[0]] = _whole(access, tensor, part, live) if part.flat is None else _cut(tensor, part, live)
         # State that is computed from equal gradients is equal too. Counters are compared instead: they cost nothing.
         if replicas and not is_sharded(tensor) and (peers := replicas.get(identity(tensor))):

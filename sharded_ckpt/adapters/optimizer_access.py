@@ -107,7 +107,9 @@ def _same_containers(optimizer: Any) -> Iterator[None]:
             held.clear()
             held.update(loaded)
     listed[:] = groups
-    vars(optimizer).update({key: held for key, held in (("state", state), ("param_groups", listed)) if key in vars(optimizer)})
+    vars(optimizer).update(
+        {key: held for key, held in (("state", state), ("param_groups", listed)) if key in vars(optimizer)}
+    )
 
 
 def _undo_casts(installed: State, given: State) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sharded_ckpt.adapters import dtensor, torchrec_state
-from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
+from sharded_ckpt.adapters.filling import Filling, for_training, is_saved_tensor
 from sharded_ckpt.adapters.optimizer import named_groups, named_tables
 from sharded_ckpt.adapters.optimizer_access import ENGINE_STATE, Contents, OptimizerAccess, State
 from sharded_ckpt.adapters.parameters import Named, ParameterNames
@@ -36,6 +36,7 @@ class OptimizerRestore:
         self._state: Mapping[Any, Any] = {}
         self._counters: set[Any] = {"step"}
 
+    @for_training
     def plan(self, access: OptimizerAccess, names: ParameterNames, stored: Any) -> list[int | None]:
         """Returns the stored group that each live group continues."""
         filling, path = self._filling, self._path
@@ -84,7 +85,7 @@ class OptimizerRestore:
         engine_state = extra[ENGINE_STATE] if ENGINE_STATE in stored else {}
         extra[ENGINE_STATE] = access.adopt_engine_state(engine_state, order, filling.findings.notes)
         contents = Contents(settings, states, extra)
-        filling.after.append(lambda: access.install(contents))
+        filling.after.append(for_training(lambda: access.install(contents)))
         return order
 
     def _stored_name(self, part: Named, group_of: Mapping[Any, int]) -> str | None:
@@ -123,12 +124,16 @@ class OptimizerRestore:
                 saved[key] = self._filling.fresh(value, getattr(live.get(key), "device", "cpu"))
         return {**live, **self._filling.materialize(saved)}
 
-    def _build(self, tensor: torch.Tensor, parts: list[Named], keys: list[str | None], current: State, group: State) -> State:
+    def _build(
+        self, tensor: torch.Tensor, parts: list[Named], keys: list[str | None], current: State, group: State
+    ) -> State:
         saved = [self._state.get(key) or {} for key in keys]
         path = (*self._path, "state", parts[0].names[0])
         state: State = {}
         if torchrec_state.is_from_a_kernel(saved[0]) and tensor.numel():
-            state, saved[0] = torchrec_state.for_torch(path, parts[0].parameter, saved[0], current, group, self._filling)
+            state, saved[0] = torchrec_state.for_torch(
+                path, parts[0].parameter, saved[0], current, group, self._filling
+            )
         if parts[0].flat is not None:
             # An empty shard has nothing to load, but keeps what an optimizer such as Adagrad made for it up front.
             return self._build_flat(tensor, parts, saved, current) if tensor.numel() else current

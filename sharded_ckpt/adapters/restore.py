@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from sharded_ckpt.adapters import module, optimizer, scheduler
+from sharded_ckpt.adapters.deepspeed_optimizer import lost_schedule
 from sharded_ckpt.adapters.filling import Filling, is_saved_tensor
-from sharded_ckpt.adapters.torchrec_optimizer import KeyedAccess
 from sharded_ckpt.adapters.optimizer_access import OptimizerAccess
 from sharded_ckpt.adapters.optimizer_restore import OptimizerRestore
 from sharded_ckpt.adapters.state import LiveState, children, stateful
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
+from sharded_ckpt.adapters.torchrec_optimizer import KeyedAccess
 from sharded_ckpt.planning.writes import Path
 
 # A small tensor in an object's state may be a constant that others share, so only large ones are loaded in place.
@@ -52,6 +53,8 @@ class Restore:
             entries = self._follow_tables(accesses, entries)
         for path, access in accesses.items():
             self.plan_optimizer(path, access, entries[path], weights)
+            if not any(self._schedules(each, access) for each in others):
+                self._filling.findings.notes += lost_schedule(self._live.through_wrapper(access), entries[path])
         for path, stored in others.items():
             target = stateful(self._live.objects[path])
             loaded = self._rebuild(path, target.state_dict(), self.in_live_group_order(target, stored))
@@ -69,6 +72,11 @@ class Restore:
         groups = getattr(scheduler.optimizer_of(target), "param_groups", None)
         return scheduler.follow_groups(stored, self._group_orders.get(id(groups[0]), [])) if groups else stored
 
+    def _schedules(self, path: Path, access: OptimizerAccess) -> bool:
+        """Whether the object at this path is a scheduler of this optimizer."""
+        theirs = getattr(scheduler.optimizer_of(self._live.objects[path]), "param_groups", None) or ()
+        return not {id(group) for group in theirs}.isdisjoint(map(id, self._live.through_wrapper(access).groups()))
+
     def _follow_tables(self, accesses: Mapping[Path, OptimizerAccess], entries: dict[Path, Any]) -> dict[Path, Any]:
         """A table that becomes replicated, or stops being, moves between the fused optimizer and the dense one."""
         if not all(isinstance(each, Mapping) and {"state", "param_groups"} <= each.keys() for each in entries.values()):
@@ -76,7 +84,9 @@ class Restore:
         owned = {path: optimizer.updated_names(access, self._live.names) for path, access in accesses.items()}
         states = {path: dict(entry["state"]) for path, entry in entries.items()}
         for source, entry in entries.items():
-            for name in dict.fromkeys([*entry["state"], *(n for group in entry["param_groups"] for n in group["params"])]):
+            for name in dict.fromkeys(
+                [*entry["state"], *(n for group in entry["param_groups"] for n in group["params"])]
+            ):
                 owners = [path for path in entries if self._filling.renamed(name) in owned[path]]
                 if owners and source not in owners:
                     states[owners[0]].setdefault(name, states[source].pop(name, {}))

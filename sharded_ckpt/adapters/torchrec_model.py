@@ -31,7 +31,9 @@ def expose_tables(module: Any, model: Model) -> None:
                 f"tensors. Plan it with one of {', '.join(_KERNELS_IN_MEMORY)}."
             )
     fused = module.fused_optimizer.params
-    for table, tensor in (module._model_parallel_name_to_sharded_tensor | module._model_parallel_name_to_dtensor).items():
+    for table, tensor in (
+        module._model_parallel_name_to_sharded_tensor | module._model_parallel_name_to_dtensor
+    ).items():
         owner = getattr(module, attribute)[table]
         try:
             shards = shards_of(tensor)._replace(dtype=_dtype_of(module._table_name_to_config[table]))

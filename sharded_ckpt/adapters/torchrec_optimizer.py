@@ -65,7 +65,9 @@ class KeyedAccess(OptimizerAccess):
         with self._wrapper_state_aside():
             for each in self._dense:
                 tensors = each.tensors()
-                each.install(Contents([next(groups) for _ in tensors], [next(states) for g in tensors for _ in g], extra))
+                each.install(
+                    Contents([next(groups) for _ in tensors], [next(states) for g in tensors for _ in g], extra)
+                )
         for wrapper, key, placeholder in self._placeholders():
             wrapper.state.pop(placeholder, None)
             if own.get(key):

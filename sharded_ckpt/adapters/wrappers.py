@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sharded_ckpt.adapters import deepspeed_engine, fsdp1, torchrec_model
+from sharded_ckpt.adapters import deepspeed_engine, fsdp1, sharded_tensor, torchrec_model
 from sharded_ckpt.adapters.libraries import loaded_class
 from sharded_ckpt.adapters.model import Model
 from sharded_ckpt.adapters.shards import peers_of
@@ -18,7 +18,9 @@ def _peel_ddp(ddp: Any, model: Model) -> nn.Module:
     drifts = any("post_localSGD" in getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
     named = list(ddp.module.named_parameters(remove_duplicate=False))
     # DDP's reducer knows a parameter of the root module as ".name".
-    ignored = {id(each) for name, each in named if name in ddp.parameters_to_ignore or f".{name}" in ddp.parameters_to_ignore}
+    ignored = {
+        id(each) for name, each in named if name in ddp.parameters_to_ignore or f".{name}" in ddp.parameters_to_ignore
+    }
     for _, parameter in () if drifts else named:
         if id(parameter) not in ignored and is_dense(parameter) and not is_sharded(parameter):
             model.replicas[identity(parameter)] = peers_of(ddp.process_group)
@@ -68,11 +70,12 @@ def unwrap(root: nn.Module) -> Model:
         return module
 
     model.module = visit(root)
-    fsdp1.require_wrapper(root)
+    modules = list(dict.fromkeys(plain_of.values()))
+    fsdp1.require_wrapper(root, modules, model)
+    sharded_tensor.expose(modules, model.edits)
     if "torchrec" in sys.modules:
-        for module in dict.fromkeys(plain_of.values()):
+        for module in modules:
             torchrec_model.expose_tables(module, model)
     if "deepspeed" in sys.modules:
-        outside = dict.fromkeys(each for each in plain_of.values() if each not in model.in_engine)
-        deepspeed_engine.expose_without_engine(outside, model)
+        deepspeed_engine.expose_without_engine((each for each in modules if each not in model.in_engine), model)
     return model

@@ -214,6 +214,8 @@ LAYOUTS = {
     "tp": _tp,
     "fsdp2-tp": _fsdp2_over_tp,
     **{f"zero{stage}-{precision}": _zero(stage, precision) for stage in range(4) for precision in DTYPES},
+    # At stage 0 DeepSpeed divides gradients by a scale that it never applied, so only a scale of 1 trains like the rest.
+    "zero0-fp16": _zero(0, "fp16", extra={"fp16": {"enabled": True, "loss_scale": 1}}),
     "zero1-fp32-grads-bf16": _zero(1, "bf16", "BF16_Optimizer", {"data_types": {"grad_accum_dtype": "fp32"}}),
     "zero2-round-robin": _zero(2, round_robin_gradients=True),
     "zero2-offload": _zero(2, offload_optimizer=_CPU),
@@ -231,13 +233,13 @@ def start(layout, seed=0, make_model=Net, **kwargs):
     return LAYOUTS[layout](make_model(seed), **kwargs)
 
 
-def torchrec_on_cpu(model, plan):
+def torchrec_on_cpu(model, plan, output_dtensor=False):
     """A DistributedModelParallel of `model`, whose `tables` collection is sharded by a {table: placement} plan."""
     from torchrec.distributed import DistributedModelParallel
     from torchrec.distributed.embedding import EmbeddingCollectionSharder
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
     from torchrec.distributed.sharding_plan import construct_module_sharding_plan
-    from torchrec.distributed.types import ShardingPlan
+    from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
     is_pooled = type(model.tables).__name__ == "EmbeddingBagCollection"
 
@@ -249,6 +251,9 @@ def torchrec_on_cpu(model, plan):
     placed = construct_module_sharding_plan(
         model.tables, plan, sharder=Sharder(), local_size=size, world_size=size, device_type="cpu"
     )
+    env = None
+    if output_dtensor:
+        env = ShardingEnv(size, dist.get_rank(), dist.group.WORLD, output_dtensor=True)
     return DistributedModelParallel(
-        model, device=torch.device("cpu"), plan=ShardingPlan({"tables": placed}), sharders=[Sharder()]
+        model, env, torch.device("cpu"), plan=ShardingPlan({"tables": placed}), sharders=[Sharder()]
     )
