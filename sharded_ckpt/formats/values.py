@@ -204,7 +204,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "int": lambda digits: int(digits, 16),
     "float": lambda bits: struct.unpack(">d", bytes.fromhex(bits))[0],
     "str": lambda data: base64.b64decode(data).decode(errors="surrogatepass"),
-    "bytes": base64.b64decode,
+    "bytes": lambda data: base64.b64decode(data),
     "bytearray": lambda data: bytearray(base64.b64decode(data)),
     "complex": complex,
     "range": range,

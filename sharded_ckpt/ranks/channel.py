@@ -1,11 +1,14 @@
 """A connection to a process group's store that no call can block for ever."""
 
+import json
 import queue
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -18,6 +21,7 @@ _Call = tuple[Callable[[Any], Any], Future[Any]]
 
 _PART_BYTES = 4 * 2**20  # TCPStore refuses values above 8 MiB
 _KEYS_PER_CALL = 512
+_EXCUSE_SECONDS = 10.0
 
 
 class Channel:
@@ -32,10 +36,12 @@ class Channel:
         self.global_ranks = tuple(dist.get_process_group_ranks(group))
         self.session: str | None = None
         self.operations = 0
+        self.excused_from = 0  # an operation before which this rank raised an error of its own
         # On rank 0 this reference keeps the server alive for a save that outlasts `destroy_process_group`.
         self._group_store: Any = group.get_group_store()
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._stale_sessions: set[bytes] = set()
+        self._idle_connections: list[Store] = []
         threading.Thread(target=_serve, args=(self._group_store, self._calls), name="ckpt-store", daemon=True).start()
         weakref.finalize(self, self._calls.put, None).atexit = False
 
@@ -57,9 +63,18 @@ class Channel:
             self.session = self.call(self._offer_session if self.rank == 0 else self._accept_session, timeout)
         return self.session is not None
 
-    def private_store(self, prefix: str) -> Store:
-        """A connection of its own, for a caller that blocks on it."""
-        return PrefixStore(f"sharded_ckpt/{prefix}", self._group_store.clone())
+    @contextmanager
+    def private_store(self, prefix: str) -> Iterator[Store]:
+        """A connection of its own, for a caller that blocks on it.
+
+        Connections are reused: the store looks up each new client's host name, and serves nobody until DNS answers.
+        """
+        try:
+            connection = self._idle_connections.pop()
+        except IndexError:
+            connection = self._group_store.clone()
+        yield PrefixStore(f"sharded_ckpt/{prefix}", connection)
+        self._idle_connections.append(connection)  # not after an error, when an answer may still be on its way
 
     def _offer_session(self, store: Any) -> str | None:
         session = uuid.uuid4().hex[:16]
@@ -87,6 +102,15 @@ def channel_of(group: dist.ProcessGroup) -> Channel:
     if group not in _channels:
         _channels[group] = Channel(group)
     return _channels[group]
+
+
+def excuse_this_rank(cause: str) -> None:
+    """Tell the others why this rank may not come to their next operation, so that they need not wait for it."""
+    for channel in [each for each in _channels.values() if each.session is not None]:
+        channel.excused_from = channel.operations + 1
+        key, text = f"{channel.session}/{channel.excused_from}/excuse", json.dumps([channel.rank, cause])
+        with suppress(StoreLost):
+            channel.call(methodcaller("set", key, text), _EXCUSE_SECONDS)
 
 
 def put(store: Any, messages: dict[str, bytes]) -> list[str]:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sharded_ckpt.errors import CheckpointError, explain
+from sharded_ckpt.ranks.channel import excuse_this_rank
 
 
 class PendingSave:
@@ -95,11 +96,9 @@ def collect() -> CheckpointError | None:
 
 
 def settle() -> None:
-    """Wait for the save in flight, and raise its error on this rank alone.
-
-    Do not call this just before an operation: each one waits by itself, and raises the error on all of its ranks.
-    """
+    """Wait for the save in flight, and raise its error, which perhaps only this rank has."""
     if (error := collect()) is not None:
+        excuse_this_rank(str(error))
         raise error
 
 

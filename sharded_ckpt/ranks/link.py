@@ -32,7 +32,8 @@ class Link:
         # Longer than the team's, so that the team names a stalled rank before gloo gives up on its neighbour.
         timeout = timedelta(seconds=2 * team.timeout)
         try:
-            self._group: Any = dist.ProcessGroupGloo(team.private_store(name), end, 2, timeout)
+            with team.private_store(name) as store:
+                self._group: Any = dist.ProcessGroupGloo(store, end, 2, timeout)
         except RuntimeError as error:
             raise CheckpointError(
                 f"cannot connect to rank {self._peer} ({error}). "

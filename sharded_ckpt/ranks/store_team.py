@@ -11,7 +11,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -85,7 +85,7 @@ class StoreTeam(Team):
         self._steps += 1
         super().advance(count)
 
-    def private_store(self, name: str) -> Any:
+    def private_store(self, name: str) -> AbstractContextManager[Any]:
         return self._channel.private_store(self._key(name))
 
     def forget_later(self, keys: Sequence[str]) -> None:
@@ -107,7 +107,7 @@ class StoreTeam(Team):
             if self._say_goodbye(min(self.timeout, _LINGER_SECONDS)):
                 counters = [f"{number + 1}/reports" for number in range(self._rounds)]
                 self.forget_later([*counters, "verdict", "arrived", "progress", "moved", "expected", "left"])
-                self.forget_later(["roll call", "waiting"])
+                self.forget_later(["roll call", "waiting", "excuse"])
                 self._delete(self._own_keys)
 
     def _gather(self, report: T, decide: Callable[[list[T]], Sequence[R]]) -> Sequence[R] | None:
@@ -184,6 +184,7 @@ class StoreTeam(Team):
     def _name_the_stalled(self) -> str:
         limit = f"within timeout={self.timeout:g} s"
         if absent := self._without("arrived"):
+            self._abandon()
             return f"{name_ranks(absent)} did not arrive {limit}. Every rank must make this call; see their logs."
         self._call(lambda store: store.set(self._key("roll call"), "1"))
         time.sleep(self._roll_call_seconds)
@@ -223,9 +224,18 @@ class StoreTeam(Team):
                 if self._waiting and not self._working and not answered_roll and self._has("roll call"):
                     answered_roll = True
                     self._sign("waiting")
+                self._heed_excuse()
                 self._share_progress(told)
         except CheckpointError as error:
             self._failure = self._failure or self._describe(error)
+
+    def _heed_excuse(self) -> None:
+        # A rank that raised too has already been told.
+        if self._rounds <= 1 and self._channel.excused_from != self._channel.operations and self._has("excuse"):
+            rank, cause = json.loads(self._text("excuse"))
+            if rank in self._without("arrived"):
+                self._abandon()
+                self._fail(SharedFailure(f"on rank {rank}, an earlier background save failed. {cause}"))
 
     def _share_progress(self, told: dict[str, int]) -> None:
         for name, count in (("expected", self.bytes_expected), ("moved", self.bytes_moved)):
@@ -234,6 +244,11 @@ class StoreTeam(Team):
                 told[name] = count
         if self.rank == 0 and self.progress.is_due():
             self.progress.show(self._add("moved", 0), self._add("expected", 0))
+
+    def _abandon(self) -> None:
+        """Leave word for absent ranks of which operation they missed."""
+        if self._prefix is not None:
+            self._set("abandoned", json.dumps([self.action, self._collectives]))
 
     def _skipped_by_this_rank(self) -> bool:
         """Whether the others gave up on this operation without us, and we have since come for a different one.
@@ -260,9 +275,7 @@ class StoreTeam(Team):
             return
         with suppress(CheckpointError):
             self._stop_monitor()
-            if self._warned and self._without("arrived"):
-                self._set("abandoned", json.dumps([self.action, self._collectives]))
-            stalled = time.monotonic() - self._last_progress > self.timeout / 2
+            stalled = self._has("abandoned") or time.monotonic() - self._last_progress > self.timeout / 2
             self._say_goodbye(self._roll_call_seconds if interrupted or stalled else min(self.timeout, _LINGER_SECONDS))
 
     def _say_goodbye(self, patience: float) -> bool:

@@ -1,0 +1,130 @@
+"""Peak resident memory beyond a rank's own state, while it saves or loads. Linux only.
+
+    python benchmarks/memory.py [--gibibytes 2] [--ranks 2] [--budget-mib 256] [--folder PATH_OR_URL]
+
+Each figure comes from new processes. They build and fill their state, reset the kernel's high-water mark, make one call,
+and report how far the mark rose. The exit status is 1 if any rose by more than the budget and 100 MiB.
+"""
+
+import argparse
+import multiprocessing
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+from sharded_ckpt import load, remove, save
+
+MiB = 2**20
+COLUMNS = 4096
+Shapes = list[tuple[int, int]]
+
+
+def block(number: int, rows: range, columns: range) -> torch.Tensor:
+    """Part of the tensor with this number. Each element tells where it belongs."""
+    down = torch.arange(rows.start, rows.stop, dtype=torch.int32) * COLUMNS + number
+    return down[:, None] + torch.arange(columns.start, columns.stop, dtype=torch.int32)
+
+
+def own_block(number: int, shape: tuple[int, int], dim: int) -> torch.Tensor:
+    spans, length = [range(size) for size in shape], -(-shape[dim] // dist.get_world_size())
+    spans[dim] = spans[dim][dist.get_rank() * length :][:length]
+    return block(number, *spans)
+
+
+def status_mib(field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def measure(call: Callable[..., Any], path: str, shapes: Shapes, dim: int, options: dict[str, Any]) -> float:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    blocks = [own_block(number, shape, dim) for number, shape in enumerate(shapes)]
+    weights = {
+        f"layer{number}": DTensor.from_local(
+            own.fill_(-1) if call is load else own, mesh, [Shard(dim)], shape=torch.Size(shape), stride=(COLUMNS, 1)
+        )
+        for number, (own, shape) in enumerate(zip(blocks, shapes, strict=True))
+    }
+    Path("/proc/self/clear_refs").write_text("5")
+    resident = status_mib("VmRSS")
+    call(path, {"model": weights}, **options)
+    rise = status_mib("VmHWM") - resident
+    assert all(torch.equal(own, own_block(number, shapes[number], dim)) for number, own in enumerate(blocks))
+    return rise
+
+
+def write_with_torch(path: str, shapes: Shapes) -> None:
+    weights = {f"layer{number}": block(number, *map(range, shape)) for number, shape in enumerate(shapes)}
+    with fsspec.open(path, "wb") as file:
+        torch.save({"model": weights}, file)
+
+
+def delete(folder: str) -> None:
+    remove(f"{folder}/ours")
+    filesystem, path = fsspec.url_to_fs(f"{folder}/torch.pt")
+    filesystem.rm_file(path)
+
+
+def on_ranks(count: int, function: Callable[..., Any], *args: Any) -> list[Any]:
+    results = multiprocessing.get_context("fork").SimpleQueue()
+
+    def main(rank: int, rendezvous: str) -> None:
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", init_method=f"file://{rendezvous}/store", rank=rank, world_size=count)
+        results.put((rank, function(*args)))
+        dist.barrier()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.start_processes(main, (scratch,), nprocs=count, start_method="fork")
+    return [result for _, result in sorted(results.get() for _ in range(count))]
+
+
+def figures(folder: str, shapes: Shapes, ranks: int, budget_mib: int) -> dict[str, list[float]]:
+    options = {"memory_budget": budget_mib * MiB}
+    found = {"ours: save": on_ranks(ranks, measure, save, f"{folder}/ours", shapes, 0, options)}
+    on_ranks(1, write_with_torch, f"{folder}/torch.pt", shapes)
+    for label, path in (("ours", f"{folder}/ours"), ("torch.save", f"{folder}/torch.pt")):
+        for way, dim, read_from in (
+            ("load", 0, "auto"),
+            ("load as columns", 1, "auto"),
+            ("load via rank 0", 0, "rank0"),
+        ):
+            found[f"{label}: {way}"] = on_ranks(
+                ranks, measure, load, path, shapes, dim, options | {"read_from": read_from}
+            )
+    on_ranks(1, delete, folder)
+    return found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gibibytes", type=float, default=2)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--budget-mib", type=int, default=256)
+    parser.add_argument("--folder", help="an empty folder or a URL to write in; by default a temporary one")
+    arguments = parser.parse_args()
+    count = max(1, round(arguments.gibibytes * 64))  # of 16 MiB each
+    cases = {
+        f"{max(1, count // 10)} x 16 MiB": [(1024, COLUMNS)] * max(1, count // 10),
+        f"{count} x 16 MiB": [(1024, COLUMNS)] * count,
+        f"1 x {16 * count} MiB": [(1024 * count, COLUMNS)],
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.folder or scratch
+        columns = [figures(folder, shapes, arguments.ranks, arguments.budget_mib) for shapes in cases.values()]
+    print(f"| MiB beyond the state, by rank | {' | '.join(cases)} |\n|---|---|---|---|")
+    for row in columns[0]:
+        print(f"| {row} | {' | '.join(' / '.join(f'{rise:.0f}' for rise in each[row]) for each in columns)} |")
+    return int(max(max(rises) for each in columns for rises in each.values()) > arguments.budget_mib + 100)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
