@@ -14,14 +14,18 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-# The host's module, and the module of ours whose `attach` is given it once it has been imported.
-_ALWAYS = {"accelerate.commands.config.config_args": "accelerate_ckpt.config_file"}
-_WHEN_SWITCHED_ON = {"accelerate.accelerator": "accelerate_ckpt.automatic"}
+# A host's module, and the module of ours whose `attach` is given it once it has been imported.
+_watched = {"accelerate.commands.config.config_args": "accelerate_ckpt.config_file"}
+_WHEN_SWITCHED_ON = {
+    "accelerate.accelerator": "accelerate_ckpt.automatic",
+    "lightning.fabric": "lightning_ckpt.hosts",
+    "lightning_fabric": "lightning_ckpt.hosts",
+}
 
 
 class _Watcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        ours = _ALWAYS.get(name) or (_WHEN_SWITCHED_ON.get(name) if _may_be_on() else None)
+        ours = _watched.get(name) or (_WHEN_SWITCHED_ON[name] if name in _WHEN_SWITCHED_ON and _may_be_on() else None)
         if ours is None:
             return None
         for finder in sys.meta_path:
@@ -43,13 +47,27 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        __import__(self._ours, fromlist=["attach"]).attach(module)
+        _attach(self._ours, module)
+
+
+def _attach(ours: str, module: Any) -> None:
+    __import__(ours, fromlist=["attach"]).attach(module)
 
 
 def _may_be_on() -> bool:
-    return bool(os.environ.get("SHARDED_CKPT") or os.environ.get("ACCELERATE_SHARDED_CKPT"))
+    settings = (os.environ.get(name, "") for name in ("SHARDED_CKPT", "ACCELERATE_SHARDED_CKPT"))
+    return any(setting.strip().lower() not in ("", "0", "false", "no", "off") for setting in settings)
 
 
 def install() -> None:
     if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Watcher())
+
+
+def when_imported(name: str, ours: str) -> None:
+    """Give a host's module to `attach` in a module of ours, now or as soon as it is imported."""
+    install()
+    if _watched.get(name) != ours:
+        _watched[name] = ours
+        if name in sys.modules:
+            _attach(ours, sys.modules[name])

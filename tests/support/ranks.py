@@ -11,6 +11,7 @@ import multiprocessing.connection
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -170,3 +171,26 @@ def our_warnings():
         warnings.simplefilter("always")
         yield messages
     messages += [str(each.message) for each in caught if "_ckpt" in Path(each.filename).parent.as_posix()]
+
+
+def command(arguments, cwd, *, status=0, timeout=400, **variables):
+    """Run a program of this environment, such as `python` or `accelerate`, and return all that it printed."""
+    program, *rest = map(str, arguments)
+    environment = {**os.environ, "MASTER_PORT": str(free_port()), **variables}
+    # In a session of its own, so that a launcher's workers can be ended with it.
+    with subprocess.Popen(
+        [Path(sys.executable).parent / program, *rest],
+        cwd=cwd,
+        env={name: value for name, value in environment.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == status, output[-6000:]
+    return output

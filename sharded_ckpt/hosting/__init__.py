@@ -1,0 +1,1 @@
+"""What `lightning_ckpt` and `accelerate_ckpt` share. It is not public: it changes with them."""
