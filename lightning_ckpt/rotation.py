@@ -1,0 +1,63 @@
+"""`ModelCheckpoint`: its removals, links and reports wait for the commit, and all ranks follow rank 0's choices."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from lightning_ckpt.trainer_patches import is_on
+from sharded_ckpt.hosting.patching import shadowed, wrap
+from sharded_ckpt.saving import background
+
+
+def attach(module: ModuleType) -> None:
+    wrap(module.ModelCheckpoint, "_save_checkpoint", _save)
+    wrap(module.ModelCheckpoint, "_link_checkpoint", _link)
+    wrap(module.ModelCheckpoint, "_should_remove_checkpoint", _should_remove)
+    wrap(module.ModelCheckpoint, "_remove_checkpoint", _remove)
+
+
+def _save(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str) -> None:
+    if not is_on(trainer) or not trainer.strategy._host.options.async_save:
+        stock(callback, trainer, filepath)
+        return
+
+    # A logger may upload the checkpoint, so it is told after the commit, and of the callback as it is now.
+    def later(report: Callable[[Any], None], _: Any) -> None:
+        now = copy.copy(callback)
+        now.best_k_models = dict(callback.best_k_models)
+        background.after_commit(lambda: report(now))
+
+    with ExitStack() as stack:
+        for logger in trainer.loggers:
+            stack.enter_context(
+                shadowed(logger, after_save_checkpoint=functools.partial(later, logger.after_save_checkpoint))
+            )
+        stock(callback, trainer, filepath)
+
+
+def _link(stock: Callable[..., None], trainer: Any, filepath: str, linkpath: str) -> None:
+    if not is_on(trainer):
+        stock(trainer, filepath, linkpath)
+    elif os.path.abspath(filepath) != os.path.abspath(linkpath) and not trainer.strategy._handling_exception:
+        trainer.strategy._host.link(filepath, linkpath)
+
+
+def _should_remove(stock: Callable[..., bool], callback: Any, trainer: Any, previous: str, current: str) -> bool:
+    """Ranks disagree when a name or a ranking comes from a metric that is not synchronised."""
+    decision = stock(callback, trainer, previous, current)
+    if not is_on(trainer):
+        return decision
+    # After an exception there is no knowing that the new checkpoint was written.
+    return not trainer.strategy._handling_exception and bool(trainer.strategy.broadcast(decision))
+
+
+def _remove(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str) -> None:
+    if is_on(trainer):
+        with shadowed(trainer.strategy, _removes_together=True):
+            stock(callback, trainer, filepath)
+    else:
+        stock(callback, trainer, filepath)

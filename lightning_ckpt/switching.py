@@ -1,0 +1,101 @@
+"""Gives a stock strategy our checkpointing when its Trainer or Fabric is switched on.
+
+A `CheckpointIO` alone cannot do the job: sharded strategies never call one, and DDP calls it on rank 0 only.
+"""
+
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from lightning_ckpt.fabric_strategy import FabricCheckpointing
+from lightning_ckpt.plugin import ShardedCheckpointIO
+from lightning_ckpt.shared_strategy import Checkpointing
+from lightning_ckpt.trainer_strategy import TrainerCheckpointing
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.hosting import switches
+from sharded_ckpt.hosting.patching import require_version, wrap
+
+_SUPPORTED = ("SingleDevice", "DDP", "DataParallel", "FSDP", "ModelParallel", "DeepSpeed")
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
+
+
+def attach(module: types.ModuleType) -> None:
+    connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
+    wrap(connector, "_lazy_init_strategy", _init_strategy)
+    wrap(connector, "_check_config_and_set_final_flags", _check_config)
+
+
+def _check_config(stock: Callable[..., None], connector: Any, *, strategy: Any, **kwargs: Any) -> None:
+    """`lightning_ckpt.strategies` has to pick one namespace, and the Trainer may be of the other."""
+    package = _package_of(type(connector))
+    if hasattr(strategy, "_arguments") and _package_of(_stock_class(type(strategy))) != package:
+        twin = getattr(importlib.import_module(f"{package}.strategies"), _stock_class(type(strategy)).__name__)
+        if type(strategy).__module__ == "lightning_ckpt.strategies":
+            strategy = checkpointing_class(twin)(*strategy._arguments[0], **strategy._arguments[1])
+    stock(connector, strategy=strategy, **kwargs)
+
+
+def _init_strategy(stock: Callable[[Any], None], connector: Any) -> None:
+    strategy = connector.strategy
+    plugin = _plugin_for(connector.checkpoint_io, isinstance(strategy, Checkpointing))
+    if plugin is not None:
+        package = _package_of(type(connector))
+        require_version(package.partition(".")[0], sys.modules[package].__version__, (2, 6))
+        if not isinstance(strategy, Checkpointing):
+            strategy.__class__ = checkpointing_class(strategy.__class__)
+        connector.checkpoint_io = plugin
+    stock(connector)
+
+
+def _plugin_for(given: Any, is_our_strategy: bool) -> ShardedCheckpointIO | None:
+    """None if we are not switched on."""
+    in_background = type(given).__name__ == "AsyncCheckpointIO"
+    inner = getattr(given, "checkpoint_io", given)
+    if not (isinstance(inner, ShardedCheckpointIO) or is_our_strategy or switches.from_environment() is not None):
+        return None
+    plain = inner is None or type(inner).__name__ == "TorchCheckpointIO"
+    if not (plain or isinstance(inner, ShardedCheckpointIO)) or (inner is not given and not in_background):
+        raise CheckpointError(
+            f"sharded-ckpt is switched on, but so is the checkpoint plugin {type(given).__name__}, and only one can "
+            "write the checkpoints. Remove that plugin, or switch sharded-ckpt off."
+        )
+    plugin: ShardedCheckpointIO = ShardedCheckpointIO() if plain else inner
+    if in_background:
+        plugin._host = plugin._host.with_options(async_save=True)
+    return plugin
+
+
+@functools.cache
+def checkpointing_class(kind: type) -> type:
+    """The strategy with our methods just above the stock ones, so that a user's own overrides still run first."""
+    stock = _stock_class(kind)
+    if kind is not stock:
+        bases: tuple[type, ...] = (kind, checkpointing_class(stock))
+    else:
+        bases = (FabricCheckpointing if "fabric" in _package_of(stock) else TrainerCheckpointing, stock)
+    made = types.new_class(kind.__name__, bases)
+    made.__module__ = kind.__module__
+    made.__reduce_ex__ = lambda self, protocol: (_revive, (kind,), self.__getstate__())  # type: ignore[assignment, misc]
+    return made
+
+
+def _revive(kind: type) -> object:
+    """`ddp_spawn` pickles the strategy, whose class no module holds."""
+    return object.__new__(checkpointing_class(kind))
+
+
+def _stock_class(kind: type) -> type:
+    stock = next(base for base in kind.__mro__ if _package_of(base) and not issubclass(base, Checkpointing))
+    if stock.__name__.removesuffix("Strategy") not in _SUPPORTED:
+        raise CheckpointError(
+            f"sharded-ckpt is switched on, but does not support {kind.__name__}. Use a single device, or the DDP, "
+            "FSDP, ModelParallel or DeepSpeed strategy, or switch it off."
+        )
+    return stock
+
+
+def _package_of(kind: type) -> str:
+    return next((package for package in _PACKAGES if kind.__module__.startswith(f"{package}.")), "")

@@ -1,0 +1,193 @@
+"""`ModelCheckpoint` and `ckpt_path` behave as on stock."""
+
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+import sharded_ckpt
+from lightning_ckpt import ShardedCheckpointIO
+from sharded_ckpt.storage.local import LocalFolder
+from tests.support import ranks
+from tests.support.lightning_runs import Task, checkpoints_in, once, task_for, trainer_for
+from tests.support.training import uninterrupted_losses
+
+SCORES = [5.0, 2.0, 4.0, 1.0, 3.0]
+
+
+class Scored(Task):
+    def training_step(self, _):
+        self.log("score", SCORES[self.global_step], batch_size=1)
+        return super().training_step(_)
+
+
+def listing(folder):
+    """Each checkpoint's name, where it links to, and its step."""
+
+    def step(path):
+        return (sharded_ckpt.read(path) if path.is_dir() else torch.load(path))["global_step"]
+
+    return {path.name: (path.is_symlink() and os.readlink(path), step(path)) for path in Path(folder).iterdir()}
+
+
+SETTINGS = {
+    "top-k": {"monitor": "score", "save_top_k": 2},
+    "last": {"monitor": "score", "save_last": True},
+    "link": {"save_top_k": -1, "save_last": "link"},
+    "versions": {"filename": "model", "monitor": "score", "save_top_k": 3},
+    "every-2-steps": {"every_n_train_steps": 2, "save_top_k": -1},
+    "by-time": {"train_time_interval": timedelta(microseconds=1), "save_top_k": 1},
+    "weights-only": {"save_weights_only": True},
+}
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_leaves_the_same_checkpoints_as_stock(tmp_path, async_save):
+    def fit():
+        for name, settings in SETTINGS.items():
+            for side, plugins in (("stock", []), ("ours", [ShardedCheckpointIO(async_save=async_save)])):
+                callback = checkpoints_in(tmp_path / side / name, **settings)
+                trainer_for("ddp", max_steps=5, callbacks=[callback], plugins=plugins).fit(Scored())
+
+    ranks.run(2, fit)
+    for name in SETTINGS:
+        assert listing(tmp_path / "ours" / name) == listing(tmp_path / "stock" / name), name
+        assert all(path.is_dir() for path in (tmp_path / "ours" / name).iterdir())
+        assert all(path.is_file() for path in (tmp_path / "stock" / name).iterdir())
+    assert "optimizer_states" not in sharded_ckpt.read(tmp_path / "ours" / "weights-only" / "step=5.ckpt")
+
+
+def test_an_old_checkpoint_goes_only_after_the_new_one_commits_on_a_slow_disk(tmp_path):
+    def fit():
+        publish, complete_at_commit = LocalFolder.publish, []
+
+        def slow_publish(folder, *args):
+            time.sleep(0.3)
+            complete_at_commit.append(sorted(path.parent.name for path in tmp_path.glob("*/sharded_ckpt.json")))
+            publish(folder, *args)
+
+        LocalFolder.publish = slow_publish
+        plugins = [ShardedCheckpointIO(async_save=True)]
+        trainer_for("ddp", max_steps=3, callbacks=[checkpoints_in(tmp_path)], plugins=plugins).fit(Task())
+        return complete_at_commit
+
+    assert ranks.run(2, fit)[0] == [[], ["step=1.ckpt"], ["step=2.ckpt"]]
+    assert listing(tmp_path) == {"step=3.ckpt": (False, 3)}
+
+
+def test_ranks_that_rank_checkpoints_differently_follow_rank_0(tmp_path):
+    class Unsynchronised(Task):
+        def training_step(self, _):
+            self.log("score", 10.0 - self.global_step * (1 + self.global_rank), batch_size=1)
+            return super().training_step(_)
+
+    def fit(steps, path):
+        callback = checkpoints_in(tmp_path, filename="{score}", monitor="score")
+        trainer = trainer_for("ddp", max_steps=steps, callbacks=[callback], plugins=[ShardedCheckpointIO(timeout=20)])
+        trainer.fit(Unsynchronised(), ckpt_path=path)
+
+    ranks.run(2, fit, 2, None)
+    ranks.run(2, fit, 4, tmp_path / "score=9.0.ckpt")
+    assert listing(tmp_path) == {"score=9.0.ckpt": (False, 2), "score=7.0.ckpt": (False, 4)}
+
+
+def test_takes_over_from_a_stock_run(tmp_path):
+    """Stock's `last.ckpt` is a file, which is resumed from and then replaced by a folder."""
+
+    def fit(steps, path, plugins):
+        task = Task()
+        trainer = trainer_for(
+            "ddp", max_steps=steps, callbacks=[checkpoints_in(tmp_path, save_last=True)], plugins=plugins
+        )
+        trainer.fit(task, ckpt_path=path)
+        return task.losses
+
+    ranks.run(2, fit, 3, None, [])
+    assert ranks.run(3, fit, 7, "last", [ShardedCheckpointIO()])[0] == pytest.approx(
+        uninterrupted_losses(7)[3:], rel=1e-5
+    )
+    assert listing(tmp_path) == {"last.ckpt": (False, 7), "step=7.ckpt": (False, 7)}
+    assert (tmp_path / "last.ckpt").is_dir()
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1", "zero3"])
+def test_validate_test_and_predict_load_by_path_and_by_name(tmp_path, layout):
+    def trainer():
+        callback = checkpoints_in(tmp_path, monitor="score", save_last=True)
+        return trainer_for(
+            layout, max_steps=5, callbacks=[callback], plugins=[ShardedCheckpointIO()], default_root_dir=tmp_path
+        )
+
+    def run():
+        fitted = trainer()
+        fitted.fit(task_for(layout, base=Scored))
+        fitted.save_checkpoint(tmp_path / "hpc_ckpt_1.ckpt")
+        best, last = (trainer() for _ in range(2))
+        best.checkpoint_callback.best_model_path = fitted.checkpoint_callback.best_model_path
+        return (
+            best.validate(task_for(layout, 1), once(), ckpt_path="best", verbose=False)[0]["val"],
+            last.test(task_for(layout, 1), once(), ckpt_path="last", verbose=False)[0]["val"],
+            trainer().predict(task_for(layout, 1), once(), ckpt_path="hpc")[0].item(),
+            trainer().predict(task_for(layout, 1), once(), ckpt_path=tmp_path / "step=4.ckpt")[0].item(),
+        )
+
+    found = ranks.run(2, run)[0]
+    best, last, final = (
+        Task.load_from_checkpoint(tmp_path / name).predict_step(0).item()
+        for name in ("step=4.ckpt", "last.ckpt", "hpc_ckpt_1.ckpt")
+    )
+    assert best != pytest.approx(final)
+    assert found == pytest.approx((best, last, final, best), rel=1e-5)
+
+
+def test_last_skips_an_incomplete_checkpoint_and_never_starts_afresh_because_of_one(tmp_path):
+    def fit(steps, path):
+        task, callbacks = Task(), [checkpoints_in(tmp_path, save_last=True, save_top_k=0)]
+        trainer_for("single", max_steps=steps, callbacks=callbacks, plugins=[ShardedCheckpointIO()]).fit(
+            task, ckpt_path=path
+        )
+        return len(task.losses)
+
+    with pytest.warns(UserWarning, match="found no checkpoint"):
+        assert fit(2, "last") == 2
+    fit(3, None)
+    (tmp_path / "last-v1.ckpt" / "sharded_ckpt.json").unlink()
+    with pytest.warns(UserWarning, match=r"Skipped: .*last-v1.ckpt \(incomplete\)"):
+        assert fit(3, "last") == 1
+    (tmp_path / "last.ckpt" / "sharded_ckpt.json").unlink()
+    with pytest.raises(sharded_ckpt.CheckpointError, match="no checkpoint there is complete"):
+        fit(4, "last")
+
+
+@pytest.mark.parametrize(("layout", "raising"), [("ddp", [1]), ("fsdp2", [1]), ("fsdp2", [0, 1])])
+def test_a_save_on_exception_neither_hangs_nor_hides_the_exception(tmp_path, layout, raising):
+    class Fails(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 2 and trainer.global_rank in raising:
+                raise ZeroDivisionError("the user's own")
+
+    def fit():
+        callbacks = [Fails(), OnExceptionCheckpoint(tmp_path)]
+        trainer = trainer_for(
+            layout,
+            max_steps=5,
+            callbacks=callbacks,
+            plugins=[ShardedCheckpointIO(timeout=3)],
+            enable_checkpointing=True,
+            default_root_dir=tmp_path / "root",
+        )
+        with pytest.raises(ZeroDivisionError, match="the user's own"), ranks.our_warnings() as said:
+            trainer.fit(task_for(layout))
+        return dist.get_rank(), said
+
+    assert ranks.run(2, fit, may_die=[rank for rank in (0, 1) if rank not in raising], timeout=50)[1][0] == 1
+    if layout == "ddp" or len(raising) == 2:
+        assert sharded_ckpt.read(tmp_path / "on_exception.ckpt")["global_step"] == 2
+    else:
+        assert not (tmp_path / "on_exception.ckpt").exists()
