@@ -1,0 +1,236 @@
+"""`save_state` and `load_state`, with all that stock's do: hooks, automatic names and their limit."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from accelerate_ckpt import entries, schedulers
+from accelerate_ckpt.entries import ITERATION, RANDOM, STEP
+from sharded_ckpt.adapters import module
+from sharded_ckpt.adapters.state import LiveState
+from sharded_ckpt.adapters.tensors import identity, is_dense
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.formats import manifest
+from sharded_ckpt.formats.manifest import RANDOM_STREAMS
+from sharded_ckpt.hosting.host import Host
+from sharded_ckpt.hosting.lone_save import LoneSaver, drop_supplements
+from sharded_ckpt.hosting.resume import Resume
+from sharded_ckpt.hosting.series import Series
+from sharded_ckpt.loading.aliases import numbered, with_aliases
+from sharded_ckpt.ranks.assembly import together
+from sharded_ckpt.saving import background
+from sharded_ckpt.storage.base import Folder
+from sharded_ckpt.storage.local import LocalFolder
+from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
+
+
+class BadRequest(CheckpointError, ValueError):
+    """Stock raises ValueError for these, and scripts catch it."""
+
+
+def checkpointer_of(accelerator: Any) -> "Checkpointer | None":
+    found: Checkpointer | None = vars(accelerator).get("_sharded_ckpt")
+    return found
+
+
+class Checkpointer:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._lone = LoneSaver(host)
+
+    def save_state(
+        self, accelerator: Any, output_dir: PathLike | None = None, safe_serialization: bool = True, **kwargs: Any
+    ) -> Path | str:
+        """The other arguments choose among stock's file formats, and have no meaning for ours."""
+        background.settle()
+        project, alone = accelerator.project_configuration, entries.is_replicated(accelerator)
+        if project.automatic_checkpoint_naming:
+            output_dir = f"{_series(accelerator).folder}/checkpoint_{accelerator.save_iteration}"
+            self._require_unused(accelerator, output_dir, alone=alone)
+        if output_dir is None:
+            raise BadRequest(
+                "save_state needs an output_dir, or automatic_checkpoint_naming in the ProjectConfiguration."
+            )
+        path, own = as_text(output_dir), entries.own_entries(accelerator)
+        live = LiveState(entries.shared_entries(accelerator) | own)
+        tree = self._after_save_hooks(accelerator, live.capture(), path)
+        tree |= {STEP: accelerator.step, ITERATION: project.iteration}
+        if alone:
+            own_tree = {key: tree[key] for key in own} | _buffers(live, tree)
+            self._lone.save(path, tree, own_tree, entries.trained_tensors(accelerator))
+        else:
+            self.host.write(self.host.prepare(path, lambda: (tree, live.replicas)))
+        if project.automatic_checkpoint_naming and project.total_limit is not None:
+            self._rotate(accelerator, alone=alone)
+        project.iteration += 1
+        return path if "://" in path else Path(path)
+
+    def load_state(
+        self,
+        accelerator: Any,
+        input_dir: PathLike | None = None,
+        load_kwargs: Mapping[str, Any] | None = None,
+        *,
+        strict: bool = True,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        map_location: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if map_location not in (None, "cpu", "on_device"):  # state is loaded in place, so both mean the same
+            raise TypeError(f"Unsupported optimizer map location passed: {map_location!r}. Use 'cpu' or 'on_device'.")
+        given = self.host.with_options(weights_only=(load_kwargs or {}).get("weights_only")).given
+        path = self._latest(accelerator) if input_dir is None else os.path.expanduser(as_text(input_dir))
+        state = entries.shared_entries(accelerator) | entries.own_entries(accelerator)
+        skipped = ("optimizer",) * (load_module_only or not load_optimizer_states)
+        skipped += ("scheduler",) * (load_module_only or not load_lr_scheduler_states)
+        state = {key: each for key, each in state.items() if not key.startswith(skipped)}
+        try:
+            resume = Resume(path, given, [*state, STEP, ITERATION])
+        except CheckpointError as error:
+            raise BadRequest(str(error)) from error.__cause__
+        tree = with_aliases(resume.tree, state)
+        stored_keys = resume.checkpoint.source.entries()
+        from_accelerate = isinstance(tree.get(RANDOM), dict) and RANDOM_STREAMS in tree[RANDOM] and STEP in tree
+        _require_custom_objects(path, stored_keys, len(accelerator._custom_objects))
+        if not (isinstance(tree.get(RANDOM), dict) and RANDOM_STREAMS in tree[RANDOM]):
+            tree.pop(RANDOM, None)
+        optional = [
+            key for key in state if key.startswith(("sampler", "dataloader", "scaler", RANDOM)) and key not in tree
+        ]
+        if from_accelerate:
+            ratio = accelerator.num_processes / (resume.checkpoint.source.world_size or accelerator.num_processes)
+            tree |= {
+                key: schedulers.rescaled(state[key], tree[key], ratio)
+                for key in state
+                if key in tree and key.startswith("scheduler")
+            }
+        taken_over = self._after_load_hooks(accelerator, tree, path, renumbered=ITERATION not in tree)
+        live = LiveState({key: each for key, each in state.items() if key not in optional})
+        resume.restore(live, tree, strict=strict and load_module_strict, left_out=taken_over)
+        if from_accelerate:
+            accelerator.step = tree[STEP]
+        if accelerator.project_configuration.automatic_checkpoint_naming:
+            self._continue_numbering(accelerator, tree.get(ITERATION) if from_accelerate else None)
+        resume.finish()
+
+    def _after_save_hooks(self, accelerator: Any, tree: dict[str, Any], path: str) -> dict[str, Any]:
+        """A hook may edit the list of weights, and takes over the saving of any that it removes."""
+        hooks = list(accelerator._save_model_state_pre_hook.values())
+        if not hooks:
+            return tree
+        folder = open_folder(path, self.host.options.storage_options)
+        if isinstance(folder, LocalFolder):
+            folder.make()
+        keys = [] if _is_sharding(accelerator) else list(entries.keyed("model", accelerator._models))
+        offered = {key: tree.pop(key) for key in keys}
+        weights = list(offered.values())
+        for hook in hooks:
+            hook(accelerator._models, weights, path)
+        # Each keeps its model's key, since hooks often remove weights on the main process only.
+        key_of = {id(each): key for key, each in offered.items()}
+        free = iter([key for key in keys if id(offered[key]) not in map(id, weights)])
+        kept = {key_of.get(id(each)) or next(free, f"model_{n}"): each for n, each in enumerate(weights)}
+        return {key: module.as_weights(each) for key, each in kept.items()} | tree
+
+    def _after_load_hooks(self, accelerator: Any, tree: dict[str, Any], path: str, *, renumbered: bool) -> list[str]:
+        """Returns the keys of the models whose loading a hook took over. Stock stores the others `renumbered`."""
+        offered = {} if _is_sharding(accelerator) else entries.keyed("model", accelerator._models)
+        models = list(offered.values())
+        for hook in accelerator._load_model_state_pre_hook.values():
+            hook(models, path)
+        kept = [key for key, model in offered.items() if any(model is each for each in models)]
+        stored = {key: tree.pop(key) for key in offered if key in tree}
+        for index, key in enumerate(kept):
+            if (source := numbered("model", index) if renumbered else key) in stored:
+                tree[key] = stored[source]
+        return [key for key in offered if key not in kept]
+
+    def _require_unused(self, accelerator: Any, path: str, *, alone: bool) -> None:
+        """The remains of a save that never committed may be written over."""
+        folder = open_folder(path, self.host.options.storage_options)
+        taken = accelerator.is_main_process and (folder.size(manifest.MANIFEST) is not None or _is_stock(folder))
+        with together(f"save {path}", self.host.given, alone=alone) as (team, _):
+            taken = team.decide(taken, any)
+        if taken:
+            raise BadRequest(
+                f"Checkpoint directory {path} already exists. Resume with load_state(), which continues the numbering, "
+                "or set `iteration` in the ProjectConfiguration."
+            )
+
+    def _rotate(self, accelerator: Any, *, alone: bool) -> None:
+        series, number = _series(accelerator), accelerator.save_iteration
+        limit, rank = max(1, accelerator.project_configuration.total_limit), accelerator.process_index
+
+        def drop_own_supplements() -> None:
+            # On a disk of its own, rank 0 cannot. Its last commit may still be in flight, so one more is kept.
+            parent = open_folder(series.folder, self.host.options.storage_options)
+            for name in parent.folders():
+                match, old = re.fullmatch(series.pattern, name), parent.child(name)
+                if match and int(match[1]) < number - limit and old.size(manifest.MANIFEST) is None:
+                    drop_supplements(old, rank)
+                    old.remove_if_empty()
+
+        if alone and rank != 0:
+            background.after_commit(drop_own_supplements)
+        else:
+            background.after_commit(
+                lambda: series.rotate(limit, [f"checkpoint_{number}"], self.host.given, alone=alone)
+            )
+
+    def _latest(self, accelerator: Any) -> str:
+        if not accelerator.project_configuration.automatic_checkpoint_naming:
+            raise BadRequest("No input_dir provided and automatic checkpoint naming is disabled. Pass the folder.")
+        found = _series(accelerator).latest(self.host.given)
+        if found is None:
+            raise NoCheckpoint(f"There is no checkpoint in {_series(accelerator).folder} to resume from.")
+        return found.path
+
+    def _continue_numbering(self, accelerator: Any, loaded: int | None) -> None:
+        project = accelerator.project_configuration
+        highest = _series(accelerator).highest_number(self.host.given)
+        project.iteration = max(project.iteration, highest + 1, 0 if loaded is None else loaded + 1)
+
+
+class NoCheckpoint(CheckpointError, FileNotFoundError):
+    """Scripts that resume if they can catch stock's FileNotFoundError."""
+
+
+def _series(accelerator: Any) -> Series:
+    if accelerator.project_dir is None:
+        raise BadRequest("automatic_checkpoint_naming needs a project_dir in the ProjectConfiguration.")
+    return Series(f"{as_text(accelerator.project_dir)}/checkpoints", r"checkpoint_([0-9]+)", _is_stock)
+
+
+def _is_stock(folder: Folder) -> bool:
+    return any(name.startswith("random_states_") for name in folder.files())
+
+
+def _is_sharding(accelerator: Any) -> bool:
+    """Then stock gives hooks no weights and no models."""
+    return accelerator.distributed_type.name in ("FSDP", "DEEPSPEED")
+
+
+def _buffers(live: LiveState, tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Of each model that is saved, what is not a parameter, and so is not kept equal between ranks."""
+    parameters = {identity(each) for model in live.models.values() for each in model.module.parameters()}
+    return {
+        key: {
+            name: value for name, value in tree[key].items() if not (is_dense(value) and identity(value) in parameters)
+        }
+        for key in tree
+        if re.fullmatch(r"model(_[0-9]+)?", key)
+    }
+
+
+def _require_custom_objects(path: str, stored_keys: list[Any], registered: int) -> None:
+    found = sum(re.fullmatch(r"custom_[0-9]+", str(key)) is not None for key in stored_keys)
+    if found != registered:
+        raise CheckpointError(
+            f"{path} holds {found} registered object(s), but {registered} are registered here. "
+            "Call register_for_checkpointing with the same objects, in the same order, as the run that saved."
+        )
