@@ -46,8 +46,8 @@ def restore(path: Path, table: FusedTable, rows: int, saved: Mapping[Any, Any], 
         each = stored[_common_name(key)]
         if not is_dense(value):
             filling.after.append(_setter(table.state, key, filling.materialize(each)))
-        elif len(value.shape) == 1 and is_saved_tensor(each) and each.shape != value.shape:
-            _fill_rowwise((*path, key), shards_of(value), each, rows, filling)
+        elif len((shards := shards_of(value)).shape) == 1 and is_saved_tensor(each) and each.shape != shards.shape:
+            _fill_rowwise((*path, key), shards, each, rows, filling)
         else:
             filling.fill((*path, key), value, each, trained=True)
     if live and hasattr(table.kernel, "iter"):
@@ -69,9 +69,9 @@ def for_torch(
     path: Path, parameter: torch.Tensor, saved: Mapping[Any, Any], current: State, group: State, filling: Filling
 ) -> tuple[State, State]:
     """A kernel's state for a torch optimizer: what has been loaded in place, and the rest under torch's names."""
-    first = next((name for setting, name in _FIRST_MOMENT_IN_TORCH.items() if setting in group), None)
+    first = next((name for setting, name in _FIRST_MOMENT_IN_TORCH.items() if setting in group), "")
     renamed = {first if (name := _common_name(key)) == _FIRST_MOMENT else name: each for key, each in saved.items()}
-    if first is None or ("exp_avg_sq" in renamed) != (first == "exp_avg"):
+    if not first or ("exp_avg_sq" in renamed) != (first == "exp_avg"):
         filling.problem(path, f"was saved by another kind of optimizer, with {some(map(str, saved))}. {_SAME}")
         return {}, {}
     placed = {}

@@ -98,7 +98,7 @@ def compiled(model):
 
 
 class Run:
-    """A model under some layout with its optimizer and scheduler. `data` is its (rank, size) among the batch's parts."""
+    """A model under some layout with its optimizer and scheduler. `data` is its (rank, size) in the batch."""
 
     def __init__(self, model, optimizer=None, data=None, make_optimizer=adamw):
         self.model = model
@@ -214,7 +214,7 @@ LAYOUTS = {
     "tp": _tp,
     "fsdp2-tp": _fsdp2_over_tp,
     **{f"zero{stage}-{precision}": _zero(stage, precision) for stage in range(4) for precision in DTYPES},
-    # At stage 0 DeepSpeed divides gradients by a scale that it never applied, so only a scale of 1 trains like the rest.
+    # At stage 0 DeepSpeed divides gradients by a scale that it never applied, so only 1 trains like the rest.
     "zero0-fp16": _zero(0, "fp16", extra={"fp16": {"enabled": True, "loss_scale": 1}}),
     "zero1-fp32-grads-bf16": _zero(1, "bf16", "BF16_Optimizer", {"data_types": {"grad_accum_dtype": "fp32"}}),
     "zero2-round-robin": _zero(2, round_robin_gradients=True),
