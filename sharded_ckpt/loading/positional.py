@@ -70,12 +70,17 @@ def optimizer_by_name(
     if not names.is_positional(stored) and not _all_prefixed(names.keys_of(stored)):
         return stored
     access = live.through_wrapper(access)
+    sole_weights = weights[0] if len(weights) == 1 else {}
+    if names.is_positional(stored) and is_a(access.optimizer, "torchrec.optim.keyed", "KeyedOptimizer"):
+        if (by_weights := names.names_from_weights(stored, sole_weights)) is None:
+            raise _unsettled("torchrec's order follows its sharding plan, and the stored weights leave a choice")
+        return names.with_names(stored, by_weights)
     groups = _given_order(access, live, names.keys_of(stored))
     if not names.is_positional(stored):
         return _without_prefix(stored, [name for group in groups for name, _ in group], rename)
     groups = [[(_before_rename(name, rename), shape) for name, shape in group] for group in groups]
     _require_distinct_groups(stored, groups, access.optimizer.param_groups)
-    return name_positions(stored, groups, weights[0] if len(weights) == 1 else {})
+    return name_positions(stored, groups, sole_weights)
 
 
 def name_positions(

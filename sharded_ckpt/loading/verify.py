@@ -1,4 +1,4 @@
-"""Checks every byte of a checkpoint, and that every tensor is covered, within the memory budget."""
+"""Checks every checksum that a checkpoint has, and that every tensor is covered, within the memory budget."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import closing
 from sharded_ckpt.errors import CheckpointError, explain
 from sharded_ckpt.formats.foreign.source import ForeignSource
 from sharded_ckpt.formats.native import NativeSource
-from sharded_ckpt.formats.stored import Source, StoredTensor
+from sharded_ckpt.formats.stored import StoredTensor
 from sharded_ckpt.loading.finding import Checkpoint
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import tiles, whole
@@ -40,16 +40,6 @@ def damage_in(checkpoint: Checkpoint, options: Options) -> list[str]:
         except (OSError, CheckpointError) as error:
             damage.append(explain(error))
     return damage
-
-
-def what_is_checked(source: Source) -> str:
-    """What it means that `damage_in` finds nothing."""
-    if not isinstance(source, ForeignSource):
-        return "every byte matches its checksum, and every tensor is covered"
-    return (
-        "every file is there and long enough, and every tensor is covered. Data that torch.save wrote in its zip form "
-        "matches its checksums; other data has none"
-    )
 
 
 def _all_versions(source: NativeSource) -> Iterator[StoredTensor]:

@@ -18,7 +18,8 @@ _WRAPPERS = {"plain": "Net", "ddp": "DistributedDataParallel", "fsdp1": "FullySh
 def start(layout, world_size, seed=0, **kwargs):
     assert (dist.get_world_size() if dist.is_initialized() else 1) == world_size
     run = layouts.start(layout, seed, **kwargs)
-    assert type(run.model).__name__ == _WRAPPERS.get(layout.partition("-")[0], "DeepSpeedEngine")
+    kind = "ddp" if layout == "zero-redundancy" else layout.partition("-")[0]
+    assert type(run.model).__name__ == _WRAPPERS.get(kind, "DeepSpeedEngine")
     return run
 
 

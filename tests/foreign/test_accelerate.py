@@ -1,89 +1,52 @@
 """Folders that stock Accelerate, transformers.Trainer and save_pretrained wrote."""
 
-import os
 import random
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, DataLoaderConfiguration, PartialState
 from safetensors.torch import save_model
 
 import sharded_ckpt
 from sharded_ckpt.adapters.random_streams import GlobalStreams
 from tests.foreign.runs import SAVED_STEP, assert_resumes, trained
 from tests.support import layouts, ranks
+from tests.support.accelerate_runs import Remembers, Run, next_draws
 from tests.support.compare import assert_identical
 from tests.support.ranks import error_of
-from tests.support.training import Net, adamw, batch, by_name, gathered, rank_and_size, schedule
+from tests.support.training import Net, adamw, batch, by_name, gathered, schedule
 
 
-class Counter:
-    def state_dict(self):
-        return {"seen": 7}
-
-    def load_state_dict(self, state):
-        raise AssertionError("only saved")
-
-
-def _accelerator(layout):
-    """Accelerate picks FSDP and DeepSpeed only for GPUs, so it is told."""
-    from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin, PartialState
-
-    if layout == "deepspeed":
-        layouts.deepspeed_on_cpu()
-        PartialState(backend="gloo")
-        plugin = DeepSpeedPlugin(hf_ds_config=layouts.deepspeed_config(3), zero3_init_flag=False)
-        return Accelerator(deepspeed_plugin=plugin, step_scheduler_with_optimizer=False)
-    os.environ["ACCELERATE_USE_CPU"] = "true"
-    accelerator = Accelerator(step_scheduler_with_optimizer=False)
-    if layout != "ddp":
-        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2, state_dict_type=layout, cpu_ram_efficient_loading=False
-        )
-    return accelerator
-
-
-def draws():
-    return random.random(), np.random.rand(), torch.rand(1).item()
-
-
-def _train_and_save(path, layout, wrapper):
-    accelerator, model = _accelerator(layout), Net()
-    optimizer = adamw(model.parameters())
-    model, optimizer, scheduler = accelerator.prepare(model, optimizer, schedule(optimizer))
-    accelerator.register_for_checkpointing(Counter())
-    assert (type(model).__name__, accelerator.num_processes) == (wrapper, 2)
-    for step in range(SAVED_STEP):
-        accelerator.backward(model(batch(step, *rank_and_size())))
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
+def _train_and_save(path, layout):
+    run = Run(layout)
+    run.accelerator.register_for_checkpointing(Remembers(7))
+    run.train(range(SAVED_STEP))
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(dist.get_rank())
-    accelerator.save_state(path)
-    return draws()
+    run.accelerator.save_state(path)
+    return next_draws()
 
 
 def _draw_after_loading(path):
-    state = {"random": GlobalStreams(), "step": None, "custom_0": None}
+    state = {"random": GlobalStreams(), "step": None, "custom_0": Remembers()}
     sharded_ckpt.load(path, state)
-    assert (state["step"], state["custom_0"]) == (0, {"seen": 7})
-    return draws()
+    assert (state["step"], state["custom_0"].value) == (0, 7)
+    return next_draws()
 
 
 @pytest.mark.parametrize(
-    ("layout", "wrapper", "marker", "target"),
+    ("layout", "form", "marker", "target"),
     [
-        ("ddp", "DistributedDataParallel", "model.safetensors", "fsdp1-full"),
-        ("SHARDED_STATE_DICT", "FSDPNet", "optimizer_0/.metadata", "ddp"),
-        ("FULL_STATE_DICT", "FSDPNet", "pytorch_model_fsdp.bin", "fsdp1-full-orig"),
-        ("deepspeed", "DeepSpeedEngine", "pytorch_model/zero_pp_rank_1_mp_rank_00_optim_states.pt", "fsdp2"),
+        ("ddp", None, "model.safetensors", "fsdp1-full"),
+        ("fsdp2", "SHARDED_STATE_DICT", "optimizer_0/.metadata", "ddp"),
+        ("fsdp2", "FULL_STATE_DICT", "pytorch_model_fsdp.bin", "fsdp1-full-orig"),
+        ("zero3", None, "pytorch_model/zero_pp_rank_1_mp_rank_00_optim_states.pt", "fsdp2"),
     ],
 )
-def test_a_save_state_folder_resumes_at_another_world_size(tmp_path, layout, wrapper, marker, target):
-    expected = ranks.run(2, _train_and_save, tmp_path, layout, wrapper)
+def test_a_save_state_folder_resumes_at_another_world_size(tmp_path, layout, form, marker, target):
+    expected = ranks.run(2, _train_and_save, tmp_path, layout, env={"FSDP_STATE_DICT_TYPE": form})
     assert (tmp_path / marker).is_file()
     assert_resumes(tmp_path, 3, target)
     found = ranks.run(3, _draw_after_loading, tmp_path)
@@ -92,8 +55,6 @@ def test_a_save_state_folder_resumes_at_another_world_size(tmp_path, layout, wra
 
 
 def _save_several(path):
-    from accelerate import Accelerator, DataLoaderConfiguration
-
     accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True))
     for seed in range(2):
         model = Net(seed)
@@ -115,6 +76,23 @@ def test_several_objects_are_numbered(tmp_path):
     assert "optimizer.bin is damaged" in error_of(sharded_ckpt.verify, tmp_path)
 
 
+def test_a_rank_gets_its_own_devices_stream(tmp_path):
+    """Needs no GPU: the files are laid out as Trainer's `_save_rng_state` lays them out on one."""
+    devices = [torch.full((16,), number, dtype=torch.uint8) for number in range(2)]
+    host = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    for rank in range(2):
+        torch.save(host | {"cuda": devices}, tmp_path / f"rng_state_{rank}.pth")
+
+    def load():
+        state = {"random": None}
+        sharded_ckpt.load(tmp_path, state)
+        (streams,) = state["random"].values()
+        return streams["rank"], streams["cuda"]
+
+    found = ranks.run(2, load, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert found == [(0, bytes(16)), (1, b"\x01" * 16)]
+
+
 def gpt(seed):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -123,10 +101,12 @@ def gpt(seed):
     return GPT2LMHeadModel(GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
 
 
-def _trainer(seed, folder):
+def _trainer(seed, folder, **kwargs):
     from transformers import Trainer, TrainingArguments
 
-    settings = TrainingArguments(folder, use_cpu=True, max_steps=4, save_steps=2, weight_decay=0.1, report_to=[])
+    settings = TrainingArguments(
+        folder, use_cpu=not kwargs, max_steps=4, save_steps=2, weight_decay=0.1, report_to=[], **kwargs
+    )
     return Trainer(gpt(seed), settings, train_dataset=[{"input_ids": row, "labels": row} for row in batch(0)])
 
 
@@ -165,6 +145,25 @@ def test_a_trainer_checkpoint_and_a_pretrained_folder(tmp_path):
     (tmp_path / "pretrained/latest").unlink()
     shards[1].unlink()
     assert shards[1].name in error_of(sharded_ckpt.verify, tmp_path / "pretrained")
+
+
+def test_a_trainer_checkpoint_under_deepspeed(tmp_path):
+    def train():
+        layouts.deepspeed_on_cpu()
+        PartialState(backend="gloo")
+        config = layouts.deepspeed_config(2) | {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"}
+        trainer = _trainer(0, tmp_path, deepspeed=config, ddp_backend="gloo")
+        trainer.train()
+        engine = trainer.model_wrapped
+        assert (type(engine).__name__, engine.world_size) == ("DeepSpeedEngine", 2)
+        sharded_ckpt.save(tmp_path / "ours", {"model": engine, "optimizer": engine.optimizer})
+
+    ranks.run(2, train, env={"HF_HUB_OFFLINE": "1"})
+    theirs, ours = sharded_ckpt.read(tmp_path / "checkpoint-4"), sharded_ckpt.read(tmp_path / "ours")
+    assert theirs.keys() == {"model", "optimizer", "scheduler", "random"}
+    assert_identical(theirs["model"], ours["model"])
+    assert_identical(theirs["optimizer"]["state"], ours["optimizer"]["state"])
+    assert theirs["scheduler"]["last_epoch"] == 4
 
 
 def test_one_safetensors_file(tmp_path):

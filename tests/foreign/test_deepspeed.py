@@ -80,6 +80,10 @@ def test_resumes_at_another_world_size_without_deepspeed(saves):
     assert the_same(ranks.run(3, resume_all)) == [later_losses()] * 2 * len(EXACT)
 
 
+def test_resumes_when_only_rank_0_may_look(saves):
+    assert_resumes(saves / "zero3-subgroups", 3, "fsdp2", read_from="rank0", memory_budget="8KiB")
+
+
 def test_an_engine_gets_its_counters_and_scheduler_with_its_optimizer(saves):
     def resume_engine(source, target):
         run = start(target, 3, seed=1)

@@ -25,6 +25,7 @@ from tests.foreign.runs import (
     start,
     trained,
 )
+from tests.layouts import test_torchrec as torchrec_runs
 from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.ranks import error_of, the_same
@@ -40,7 +41,7 @@ def save_plain(path, **kwargs):
 
 def test_plain_dict_resumes_under_every_kind_of_layout(tmp_path):
     save_plain(tmp_path / "ckpt.pt")
-    targets = ("ddp", "fsdp2", "fsdp1-full", "fsdp1-full-orig", "zero2-round-robin", "zero3-subgroups")
+    targets = ("zero-redundancy", "fsdp2", "fsdp1-full", "fsdp1-full-orig", "zero2-round-robin", "zero3-subgroups")
     assert_resumes(tmp_path / "ckpt.pt", 3, *targets)
 
 
@@ -139,6 +140,25 @@ def test_only_rank_0_opens_a_monolithic_file(tmp_path):
     tree = sharded_ckpt.read(nodes[0] / "ep1.pt")
     assert list(tree) == ["state", "rng"]
     assert_is_saved_state(tree["state"]["model"], tree["state"]["optimizers"]["AdamW"], exact=True)
+
+
+def test_only_rank_0_opens_the_file_for_sharded_tensors_and_their_fused_optimizer(tmp_path):
+    def save():
+        run = torchrec_runs.Run("plain", "adagrad", 0)
+        run.train(range(SAVED_STEP))
+        torch.save({key: value.state_dict() for key, value in run.state.items()}, tmp_path / "node0/whole.pt")
+        return run.train(range(SAVED_STEP, LAST_STEP))
+
+    def load():
+        run = torchrec_runs.Run("table", "adagrad", 1)
+        assert type(run.model.state_dict()[torchrec_runs.USERS]).__name__ == "ShardedTensor"
+        sharded_ckpt.load("whole.pt", run.state, memory_budget="8KiB")
+        return run.train(range(SAVED_STEP, LAST_STEP))
+
+    (tmp_path / "node0").mkdir()
+    (expected,) = ranks.run(1, save)
+    losses = ranks.run(2, load, cwds=[tmp_path / "node0", tmp_path / "node1"])
+    assert the_same(losses) == pytest.approx(expected, rel=1e-4)
 
 
 def _load_large_table(path, rows):

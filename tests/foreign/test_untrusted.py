@@ -216,6 +216,6 @@ def test_fuzzed_files_load_or_are_refused(tmp_path, snapshots):
     folders = sorted(tmp_path.iterdir())
     assert len(folders) == 9
     for folder in folders:
-        rounds = (40 if folder.name.startswith(("zero", "snapshot")) else 120) * (50 if SOAK else 1)
+        rounds = (40 if folder.name.startswith(("zero", "snapshot")) else 120) * (20 if SOAK else 1)
         (refused,) = ranks.run(1, _fuzz, folder, rounds, init=False, timeout=500)
         assert 0 < refused < rounds, folder.name

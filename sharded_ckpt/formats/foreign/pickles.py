@@ -19,6 +19,7 @@ from sharded_ckpt.formats.foreign.spans import MAX_DIMENSIONS
 from sharded_ckpt.memory import DTYPES
 
 _MAX_KEY_PARTS = 1000
+_MEMOIZE, _BINGET = pickle.MEMOIZE[0], pickle.BINGET[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,18 +67,28 @@ class Parser:
     def parse(self) -> Any:
         """The next pickle in the data."""
         self._stack, self._marked, self._memo = [], [], {}
-        data, steps = self._data, _STEPS
+        data, memo, position = self._data, self._memo, self.position
         while True:
             for _ in range(2**20):
-                if self.position >= len(data):
+                if position >= len(data):
                     raise Truncated("its pickle ends early")
-                code = data[self.position]
-                self.position += 1
-                if code not in steps:
-                    if code == pickle.STOP[0]:
-                        return self._stack.pop()
+                code = data[position]
+                position += 1
+                # Most of a large pickle is these few opcodes, so they skip the table.
+                if code == _MEMOIZE:
+                    memo[len(memo)] = self._stack[-1]
+                elif code == _BINGET and position < len(data):
+                    self._stack.append(memo[data[position]])
+                    position += 1
+                elif code in _STEPS:
+                    self.position = position
+                    _STEPS[code](self)
+                    position = self.position
+                elif code == pickle.STOP[0]:
+                    self.position = position
+                    return self._stack.pop()
+                else:
                     raise ValueError(f"its pickle has the unknown opcode {code}")
-                steps[code](self)
             self._advance()
 
     def persistent(self, identifier: Any) -> Any:
@@ -110,9 +121,6 @@ class Parser:
             raise Truncated("its pickle ends early")
         return self._take(end + 1 - self.position)[:-1].decode()
 
-    def _push(self, value: Any) -> None:
-        self._stack.append(value)
-
     def _pop(self, number: int) -> list[Any]:
         if len(self._stack) < number:
             raise ValueError("its pickle pops from an empty stack")
@@ -128,6 +136,10 @@ class Parser:
         values, self._stack = self._stack, self._marked.pop()
         return values
 
+    def _push_marked(self, convert: Callable[[list[Any]], Any]) -> None:
+        value = convert(self._pop_marked())
+        self._stack.append(value)
+
     def _remember(self, key: int) -> None:
         self._memo[key] = self._stack[-1]
 
@@ -138,15 +150,15 @@ class Parser:
         module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
         module = _compat_pickle.IMPORT_MAPPING.get(module, module)
         if module == "torch" and name in DTYPES:
-            self._push(DTYPES[name])
+            self._stack.append(DTYPES[name])
         else:
-            self._push(Global(module, name))
+            self._stack.append(Global(module, name))
             self.globals.add(self._stack[-1])
 
     def _reduce(self, callee: Any, args: Any, kwargs: Any = None) -> None:
         if type(args) is not tuple:
             raise ValueError("its pickle has a call with no arguments")
-        self._push(self.call(callee, args) if kwargs is None else Call(callee, args, kwargs))
+        self._stack.append(self.call(callee, args) if kwargs is None else Call(callee, args, kwargs))
 
     def _build(self) -> None:
         state = self._stack.pop()
@@ -190,7 +202,7 @@ def _key(key: Any) -> Any:
 
 
 def _sized(width: int, convert: Callable[[bytes], Any]) -> Callable[[Parser], None]:
-    return lambda parser: parser._push(convert(parser._take(parser._number(width))))
+    return lambda parser: parser._stack.append(convert(parser._take(parser._number(width))))
 
 
 def _text(data: bytes) -> str:
@@ -211,15 +223,15 @@ _OPCODES: dict[bytes, Callable[[Parser], object]] = {
     pickle.MARK: Parser._mark,
     pickle.POP: lambda p: p._stack.pop(),
     pickle.POP_MARK: Parser._pop_marked,
-    pickle.NONE: lambda p: p._push(None),
-    pickle.NEWTRUE: lambda p: p._push(True),
-    pickle.NEWFALSE: lambda p: p._push(False),
-    pickle.BININT: lambda p: p._push(_signed(p._take(4))),
-    pickle.BININT1: lambda p: p._push(p._number(1)),
-    pickle.BININT2: lambda p: p._push(p._number(2)),
+    pickle.NONE: lambda p: p._stack.append(None),
+    pickle.NEWTRUE: lambda p: p._stack.append(True),
+    pickle.NEWFALSE: lambda p: p._stack.append(False),
+    pickle.BININT: lambda p: p._stack.append(_signed(p._take(4))),
+    pickle.BININT1: lambda p: p._stack.append(p._number(1)),
+    pickle.BININT2: lambda p: p._stack.append(p._number(2)),
     pickle.LONG1: _sized(1, _signed),
     pickle.LONG4: _sized(4, _signed),
-    pickle.BINFLOAT: lambda p: p._push(struct.unpack(">d", p._take(8))[0]),
+    pickle.BINFLOAT: lambda p: p._stack.append(struct.unpack(">d", p._take(8))[0]),
     pickle.SHORT_BINUNICODE: _sized(1, _text),
     pickle.BINUNICODE: _sized(4, _text),
     pickle.BINUNICODE8: _sized(8, _text),
@@ -229,31 +241,30 @@ _OPCODES: dict[bytes, Callable[[Parser], object]] = {
     pickle.BINBYTES: _sized(4, bytes),
     pickle.BINBYTES8: _sized(8, bytes),
     pickle.BYTEARRAY8: _sized(8, bytearray),
-    pickle.EMPTY_TUPLE: lambda p: p._push(()),
-    pickle.TUPLE1: lambda p: p._push(tuple(p._pop(1))),
-    pickle.TUPLE2: lambda p: p._push(tuple(p._pop(2))),
-    pickle.TUPLE3: lambda p: p._push(tuple(p._pop(3))),
-    pickle.TUPLE: lambda p: p._push(tuple(p._pop_marked())),
-    pickle.EMPTY_LIST: lambda p: p._push([]),
+    pickle.EMPTY_TUPLE: lambda p: p._stack.append(()),
+    pickle.TUPLE1: lambda p: p._stack.append(tuple(p._pop(1))),
+    pickle.TUPLE2: lambda p: p._stack.append(tuple(p._pop(2))),
+    pickle.TUPLE3: lambda p: p._stack.append(tuple(p._pop(3))),
+    pickle.TUPLE: lambda p: p._push_marked(tuple),
+    pickle.EMPTY_LIST: lambda p: p._stack.append([]),
     pickle.APPEND: lambda p: p._append(p._pop(1)),
     pickle.APPENDS: lambda p: p._append(p._pop_marked()),
-    pickle.EMPTY_DICT: lambda p: p._push({}),
+    pickle.EMPTY_DICT: lambda p: p._stack.append({}),
     pickle.SETITEM: lambda p: p._set(p._pop(2)),
     pickle.SETITEMS: lambda p: p._set(p._pop_marked()),
-    pickle.EMPTY_SET: lambda p: p._push(_collection("set", [])),
+    pickle.EMPTY_SET: lambda p: p._stack.append(_collection("set", [])),
     pickle.ADDITEMS: lambda p: p._add(p._pop_marked()),
-    pickle.FROZENSET: lambda p: p._push(_collection("frozenset", p._pop_marked())),
-    pickle.MEMOIZE: lambda p: p._remember(len(p._memo)),
+    pickle.FROZENSET: lambda p: p._push_marked(functools.partial(_collection, "frozenset")),
     pickle.BINPUT: lambda p: p._remember(p._number(1)),
     pickle.LONG_BINPUT: lambda p: p._remember(p._number(4)),
-    pickle.BINGET: lambda p: p._push(p._memo[p._number(1)]),
-    pickle.LONG_BINGET: lambda p: p._push(p._memo[p._number(4)]),
+    pickle.BINGET: lambda p: p._stack.append(p._memo[p._number(1)]),
+    pickle.LONG_BINGET: lambda p: p._stack.append(p._memo[p._number(4)]),
     pickle.GLOBAL: lambda p: p._global(p._line(), p._line()),
     pickle.STACK_GLOBAL: lambda p: p._global(*p._pop(2)),
     pickle.REDUCE: lambda p: p._reduce(*p._pop(2)),
     pickle.NEWOBJ: lambda p: p._reduce(*[*p._pop(2), {}]),
     pickle.NEWOBJ_EX: lambda p: p._reduce(*p._pop(3)),
     pickle.BUILD: Parser._build,
-    pickle.BINPERSID: lambda p: p._push(p.persistent(p._stack.pop())),
+    pickle.BINPERSID: lambda p: p._stack.append(p.persistent(p._stack.pop())),
 }
 _STEPS = {code[0]: step for code, step in _OPCODES.items()}
