@@ -198,6 +198,8 @@ def one_buffer_holds_each_group(folder):
 
 def what_cannot_be_stored_is_refused(folder):
     deepspeed = deepspeed_on_cpu()
+    from deepspeed.moe.layer import MoE
+    from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 
     def refusal(engine):
         return error_of(sharded_ckpt.save, folder, {"model": engine, "optimizer": engine.optimizer})
@@ -209,14 +211,9 @@ def what_cannot_be_stored_is_refused(folder):
     engine = start("zero3-offload").model
     engine.zero_offload_optimizer().device = "nvme"
     assert "NVMe" in refusal(engine)
-    engine = start("zero3-fp32").model
-    engine.offload_states(
-        include=[deepspeed.runtime.zero.offload_config.OffloadStateTypeEnum.optim_states], pin_memory=False
-    )
+    engine = start("zero2-fp32").model
+    engine.offload_states(include=[OffloadStateTypeEnum.hp_params], pin_memory=False)
     assert "reload_states" in refusal(engine)
-
-    from deepspeed.moe.layer import MoE
-
     assert "MoE" in refusal(engine_of(MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2)))
     assert "pipeline" in refusal(engine_of(deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2)))
     assert not folder.exists()

@@ -14,9 +14,9 @@ from sharded_ckpt.planning.reads import overlaps
 from tests.layouts.cases import contents, run_checks
 from tests.support import ranks
 from tests.support.compare import assert_identical
-from tests.support.layouts import DeepSpeedRun, Run, deepspeed_config, fsdp1, mesh_2d, start
+from tests.support.layouts import DeepSpeedRun, Run, deepspeed_config, fsdp1, mesh_2d, start, tensor_parallel
 from tests.support.ranks import error_of
-from tests.support.training import by_name
+from tests.support.training import Net, by_name
 
 
 class Tiny(nn.Module):
@@ -223,6 +223,19 @@ def what_has_no_final_values_or_place_is_refused(folder):
             assert "summon_full_params" in error_of(sharded_ckpt.save, folder, {"model": model})
 
 
+def unsupported_combinations_are_refused(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = start("ddp").model
+    overlapped = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, overlap_with_ddp=True, lr=0.1)
+    assert "overlap_with_ddp" in error_of(sharded_ckpt.save, folder, {"model": model, "optimizer": overlapped})
+
+    mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=("data", "tensor"))
+    model = fsdp1(tensor_parallel(Net(), mesh["tensor"]), device_mesh=mesh["data"], use_orig_params=True)
+    assert "FSDP2" in error_of(sharded_ckpt.save, folder, {"model": model})
+
+
 @pytest.mark.parametrize(
     "check",
     [
@@ -230,6 +243,7 @@ def what_has_no_final_values_or_place_is_refused(folder):
         a_load_after_an_eval_pass_is_not_hidden,
         sharded_tensors_reshard,
         what_has_no_final_values_or_place_is_refused,
+        unsupported_combinations_are_refused,
     ],
 )
 def test_on_three_ranks(tmp_path, check):
