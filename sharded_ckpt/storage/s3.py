@@ -13,7 +13,7 @@ from sharded_ckpt.notices import warn
 from sharded_ckpt.storage.base import Writer
 from sharded_ckpt.storage.remote import SMALLEST_PART, RemoteFolder
 
-_USUAL_PART = 16 * 2**20
+_USUAL_PART = 8 * 2**20
 _MAX_PARTS_IN_FLIGHT = 6
 # S3 allows 10,000 parts. Doubling their size this often reaches its largest object from the smallest part.
 _PARTS_PER_SIZE = 1000
@@ -24,7 +24,7 @@ class _Upload:
 
     def __init__(self, request: Callable[..., Any], memory_budget: int) -> None:
         self._request = request
-        self._room = memory_budget // 2  # the HTTP client copies what it sends
+        self._room = memory_budget // 4  # the HTTP client makes two or three copies of what it sends
         self._part_size = max(SMALLEST_PART, min(_USUAL_PART, self._room // 4))
         self._buffer = bytearray()
         self._id: str | None = None

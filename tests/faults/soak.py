@@ -52,13 +52,13 @@ def _returned(root):
 
 def _check(root, setup):
     """Returns the step that survived, and what kind of moment the kill had come at."""
-    untidy = [any(len(os.listdir(folder)) != _files_per_disk(setup) for folder in Path("run").iterdir())]
+    untidy = any(len(os.listdir(folder)) not in (0, _files_per_disk(setup)) for folder in Path("run").iterdir())
     promised = _returned(root)
     path = sharded_ckpt.latest("run")
     step = loaded_step(path, ROWS)
     assert step in (promised, promised + 1), f"step {step} was found after step {promised} had been saved"
     assert path == _path_of(step, setup), f"{path} holds step {step}"
-    return step, "committed but not returned" if step > promised else "mid-save" if untidy[0] else "between saves"
+    return step, "committed but not returned" if step > promised else "mid-save" if untidy else "between saves"
 
 
 def _files_per_disk(setup):
@@ -87,7 +87,9 @@ def _life(root, setup, first):
         _save(root, setup, step + 1)
         seconds = time.monotonic() - started
         path = _path_of(step + 1, setup)
-        assert not debris(path) and os.listdir("run") == [Path(path).name], "the next save has left debris"
+        # Files only: a removal that is killed just before its last step leaves an empty folder.
+        left = debris(path) + [file for file in Path("run").glob("*/*") if file.parent != Path(path)]
+        assert not left, f"the next save has left {left}"
         dist.barrier()
     except Exception:
         (root / f"failure-{dist.get_rank()}").write_text(traceback.format_exc())

@@ -90,6 +90,7 @@ def test_a_first_save_that_fails_leaves_nothing_for_latest_to_trip_on(tmp_path):
 
 def test_a_read_only_folder(tmp_path):
     def job():
+        os.umask(0o022)
         save("ckpt", 1)
         assert loaded_step("ckpt") == 1
         on_rank_0(os.chmod, "ckpt", 0o555)
@@ -100,7 +101,7 @@ def test_a_read_only_folder(tmp_path):
 
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to other users
         os.chmod(folder, 0o755)
-        message, step = the_same(ranks.run(2, lambda: (os.umask(0o022), job())[1], cwds=[folder] * 2))
+        message, step = the_same(ranks.run(2, job, cwds=[folder] * 2))
     assert "Permission denied" in message and folder in message and step == 1
 
 

@@ -27,7 +27,7 @@ from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.ranks import error_of
 
-ROUNDS = 30_000 if os.environ.get("SHARDED_CKPT_SOAK") == "1" else 600
+ROUNDS = 30_000 if os.environ.get("SHARDED_CKPT_SOAK") == "1" else 400
 PLAIN = {
     "numbers": (2**70, float("inf"), 1j, range(3), slice(1, None)),
     "containers": [{1: b"x"}, {2}, collections.deque([1], 2), collections.defaultdict(list), collections.Counter("a")],

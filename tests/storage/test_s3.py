@@ -65,7 +65,7 @@ def test_a_bucket_works_for_save_load_listing_and_removal(bucket):
 
 def test_parts_are_written_in_parallel_within_the_budget(bucket):
     with Proxy(bucket, Overlap(is_part)) as proxy:
-        save(bucket.url, 1, ROWS, storage_options=proxy.bucket.options, memory_budget="32MiB")
+        save(bucket.url, 1, ROWS, storage_options=proxy.bucket.options, memory_budget="64MiB")
     sizes = [request.size for request in proxy.requests if is_part(request)]
     assert len(sizes) == 7 and proxy.rule.most > 1 and proxy.rule.most * max(sizes) <= 16 * MiB
     assert loaded_step(bucket.url, ROWS, storage_options=bucket.options) == 1
