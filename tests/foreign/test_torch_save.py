@@ -118,7 +118,7 @@ def test_wrapper_prefixes_go_but_a_submodule_called_module_stays(tmp_path):
 
 
 def save_as_composer(path):
-    """Composer cannot be installed beside this torch. The layout follows `State.state_dict` in its source."""
+    """Composer is no dependency of the suite. The layout follows `State.state_dict` in its source."""
     model, optimizer, scheduler = trained()
     state = {
         "model": model.state_dict(),
@@ -198,7 +198,7 @@ def test_a_stale_file_of_the_same_size_on_another_node_is_not_read(tmp_path):
 
 
 def _save_as_olmo(folder, model, optimizer):
-    """OLMo cannot be installed beside this torch. These are the FSDP calls and file names of its FullCheckpointer."""
+    """OLMo is no dependency of the suite. These are the FSDP calls and file names of its FullCheckpointer."""
     from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 
     run = start("fsdp1-full-orig", 2)
