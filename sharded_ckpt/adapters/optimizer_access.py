@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sharded_ckpt.adapters.libraries import is_a
 from sharded_ckpt.adapters.shards import Peers
 from sharded_ckpt.errors import CheckpointError
 
@@ -13,8 +14,8 @@ State = dict[Any, Any]
 
 # The key of an optimizer's entry under which a DeepSpeed engine keeps its counters, loss scale and scheduler.
 ENGINE_STATE = "deepspeed"
-# Kernels in these packages take the step count as an int, where torch's take a tensor.
-_COUNT_IN_INTEGERS = ("deepspeed.ops.", "apex.")
+# DeepSpeed's kernels take the step count as an int, where torch's take a tensor.
+_COUNT_IN_INTEGERS = "deepspeed.ops."
 
 
 class Contents(NamedTuple):
@@ -62,7 +63,10 @@ class OptimizerAccess:
                 f"the state_dict of {type(self.optimizer).__name__} does not list its param_groups as torch.optim "
                 "does, so its state cannot be matched to parameter names. Pass the optimizer that it wraps."
             )
-        states = [state.pop(key, None) or {} for group in groups for key in group["params"]]
+        by_group = [[state.pop(key, None) or {} for key in group["params"]] for group in groups]
+        if is_a(self.optimizer, "deepspeed.ops.adam.fused_adam", "FusedAdam"):
+            by_group = [_with_true_steps(each) for each in by_group]
+        states = [each for group in by_group for each in group]
         if state:
             packed["unowned_state"] = state
         return Contents([hyperparameters(group) for group in groups], states, packed)
@@ -110,6 +114,12 @@ def _same_containers(optimizer: Any) -> Iterator[None]:
     vars(optimizer).update(
         {key: held for key, held in (("state", state), ("param_groups", listed)) if key in vars(optimizer)}
     )
+
+
+def _with_true_steps(group: list[State]) -> list[State]:
+    """DeepSpeed's FusedAdam advances only the count of a group's last parameter, and applies it to all of them."""
+    step = max((state["step"] for state in group if state), default=0)
+    return [{**state, "step": step} if state else state for state in group]
 
 
 def _undo_casts(installed: State, given: State) -> None:
