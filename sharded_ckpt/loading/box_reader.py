@@ -80,7 +80,7 @@ class BoxReader:
                 return next(jobs, None)
 
         size = sum(target.nbytes for each in reads.values() for _, target in each)
-        count = min(self._threads, max(len(reads), size // self._job_bytes))
+        count = min(self._threads, max(len(reads), -(-size // self._job_bytes)))
         return [lambda: self._work(iter(next_job, None), Scratch(), counted=True)] * count
 
     def read(self, reads: Mapping[str, Sequence[Read]], scratch: Scratch) -> bool:

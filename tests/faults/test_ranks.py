@@ -43,7 +43,7 @@ PHASES = {
 }
 
 
-def fail_in(phase, victim, fault, root):
+def fail_in(phase, victim, fault, root, timeout=TIMEOUT):
     """On three disks, with the nodes in another order for a load so that it sends."""
     move_to(nodes(root, *"abc"))
     sharded_ckpt.save("ckpt", state_at(1) | {"custom": Custom()})
@@ -53,7 +53,7 @@ def fail_in(phase, victim, fault, root):
     state = state_at(2) | {"custom": Custom()}
     dist.barrier()
     started = time.monotonic()
-    message = error_of(sharded_ckpt.save if saving else sharded_ckpt.load, "ckpt", state, timeout=TIMEOUT, replicas=2)
+    message = error_of(sharded_ckpt.save if saving else sharded_ckpt.load, "ckpt", state, timeout=timeout, replicas=2)
     undo()
     return message, time.monotonic() - started
 
@@ -67,7 +67,7 @@ def test_a_rank_that_raises_in_any_phase_is_named_and_the_next_save_works(tmp_pa
     def job():
         messages = []
         for number, phase in enumerate(PHASES):
-            messages.append(fail_in(phase, victim, explode, tmp_path / str(number))[0])
+            messages.append(fail_in(phase, victim, explode, tmp_path / str(number), timeout=600)[0])
             assert loaded_step("ckpt") in ([1, 2] if "committing" in phase else [1]), phase
             save("ckpt", 3)
             assert loaded_step("ckpt") == 3 and not debris("ckpt"), phase

@@ -25,7 +25,7 @@ def is_commit(request):
 
 
 class Overlap:
-    """A proxy's rule that holds some requests for a moment, and notes how many it held at once."""
+    """A proxy's rule that holds some requests until three overlap, and notes how many it held at once."""
 
     def __init__(self, selects):
         self.selects, self.now, self.most, self.lock = selects, 0, 0, threading.Lock()
@@ -35,7 +35,9 @@ class Overlap:
             with self.lock:
                 self.now += 1
                 self.most = max(self.most, self.now)
-            time.sleep(0.3)
+            deadline = time.monotonic() + 1
+            while self.most < 3 and time.monotonic() < deadline:
+                time.sleep(0.01)
             with self.lock:
                 self.now -= 1
 
