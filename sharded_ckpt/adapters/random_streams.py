@@ -8,13 +8,15 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from sharded_ckpt.adapters.flatten import Union
 from sharded_ckpt.formats.manifest import RANDOM_STREAMS
 from sharded_ckpt.memory import bytes_of, tensor_of
 
 
 class _Streams:
     def state_dict(self) -> dict[str, Any]:
-        return {RANDOM_STREAMS: {"rank": _rank(), **self._get()}}
+        # A union, so that the streams are an entry of their own, which a load knows by its key.
+        return Union({RANDOM_STREAMS: {"rank": _rank(), **self._get()}})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         streams = state[RANDOM_STREAMS]

@@ -11,6 +11,9 @@ for name in (
     "sharded_ckpt.api",
     "lightning.pytorch",
     "accelerate",
+    "deepspeed",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.trainer",
 ):
     with contextlib.suppress(ImportError):
         importlib.import_module(name)

@@ -30,6 +30,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "AWS_EC2_METADATA_DISABLED": "true",
     "TOKENIZERS_PARALLELISM": "false",
+    "DS_ACCELERATOR": "cpu",
 }
 os.environ.update(ENVIRONMENT)
 

@@ -1,0 +1,118 @@
+"""Properties of the pure planning functions, checked element by element."""
+
+import itertools
+import math
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sharded_ckpt.planning.boxes import Box, flat_range_boxes, row_major_strides, span, split, tiles, whole
+from sharded_ckpt.planning.reads import overlaps, plan_streams
+from sharded_ckpt.planning.writes import COMMON_HOLDINGS, Holding, Inventory, Node, plan_writes
+
+shapes = st.lists(st.integers(0, 7), max_size=4).map(tuple)
+
+
+def cuts(draw, length):
+    return list(itertools.pairwise([0, *sorted(draw(st.lists(st.integers(0, length), max_size=4))), length]))
+
+
+@st.composite
+def splits(draw, shape):
+    """Each rank's boxes: a grid with uneven and empty cells, or ranges of the flattened tensor."""
+    if draw(st.booleans()):
+        return [flat_range_boxes(shape, start, stop) for start, stop in cuts(draw, math.prod(shape))]
+    cells = itertools.product(*(cuts(draw, length) for length in shape))
+    boxes = (Box(tuple(a for a, _ in cell), tuple(b - a for a, b in cell)) for cell in cells)
+    return [[box] if box.volume else [] for box in boxes]
+
+
+@st.composite
+def two_splits(draw):
+    shape = draw(shapes)
+    return shape, draw(splits(shape)), draw(splits(shape))
+
+
+def numbered(shape):
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+@settings(max_examples=400)
+@given(two_splits())
+def test_the_plan_fills_each_wanted_element_exactly_once(case):
+    shape, saved, live = case
+    tensor, stored = numbered(shape), [box for boxes in saved for box in boxes]
+    for wanted in (box for boxes in live for box in boxes):
+        filled, writes = np.full(wanted.size, -1), np.zeros(wanted.size, int)
+        for piece, source, target in overlaps(stored, wanted):
+            filled[target.slices()] = np.asarray(tensor[stored[piece].slices()])[source.slices()]
+            writes[target.slices()] += 1
+        assert (writes == 1).all()
+        assert (filled == tensor[wanted.slices()]).all()
+
+
+@settings(max_examples=400)
+@given(two_splits(), st.randoms())
+def test_a_gap_or_an_overlap_is_never_taken_for_a_tiling(case, random):
+    shape, first, second = case
+    boxes = [box for each in first for box in each]
+    assert tiles(boxes, whole(shape))
+    others = [box for each in second for box in each]
+    mixed = random.sample(boxes, max(0, len(boxes) - 1)) + random.sample(others, min(len(others), random.randint(0, 2)))
+    counts = np.zeros(shape, int)
+    for box in mixed:
+        counts[box.slices()] += 1
+    assert tiles(mixed, whole(shape)) == (counts == 1).all()
+
+
+@given(shapes, st.data())
+def test_a_flat_range_is_a_few_boxes_in_order(shape, data):
+    start, stop = sorted(data.draw(st.integers(0, math.prod(shape))) for _ in range(2))
+    boxes = flat_range_boxes(shape, start, stop)
+    assert len(boxes) <= max(1, 2 * len(shape) - 1)
+    assert [n for box in boxes for n in np.ravel(numbered(shape)[box.slices()])] == list(range(start, stop))
+
+
+@given(shapes.filter(math.prod), st.integers(1, 50), st.data())
+def test_splitting_respects_the_limit_for_any_strides(shape, limit, data):
+    strides = data.draw(st.just(row_major_strides(shape)) | st.tuples(*(st.integers(0, 60) for _ in shape)))
+    parts = list(split(whole(shape), strides, limit))
+    assert tiles(parts, whole(shape))
+    assert all(max(part.volume, span(part.size, strides)) <= limit for part in parts)
+
+
+@given(shapes.flatmap(lambda shape: st.tuples(st.just(shape), splits(shape))), st.integers(1, 3))
+def test_a_save_gives_each_box_one_writer_that_holds_it(case, replicas):
+    shape, held = case
+    held = held * replicas
+    inventories = [
+        Inventory(
+            ["all"],
+            [*COMMON_HOLDINGS, Holding(tuple(boxes), None)],
+            np.array([2 if boxes else 0], np.int32),
+            np.zeros(1, np.uint64),
+        )
+        for boxes in held
+    ]
+    plan = plan_writes(inventories, {"all": [Node(("w",), "tensor", "float32", shape)]}, range(len(held)))
+    ((version,),) = plan.layouts
+    assert tiles([Box(offset, size) for _, offset, size in version.boxes], whole(shape))
+    assert all(Box(offset, size) in held[writer] for writer, offset, size in version.boxes)
+    assert {rank for rank, writes in enumerate(plan.writes) if writes[0]} == {writer for writer, _, _ in version.boxes}
+
+
+@given(
+    st.integers(2, 9).flatmap(
+        lambda n: st.lists(st.sets(st.tuples(st.integers(0, n - 1), st.sampled_from("ab"))), min_size=n, max_size=n)
+    )
+)
+def test_streams_reach_every_client_once_in_one_order(asked):
+    asked = [sorted(request for request in requests if request[0] != rank) for rank, requests in enumerate(asked)]
+    for rank, streams in enumerate(plan_streams(asked)):
+        assert [stream.number for stream in streams] == sorted(stream.number for stream in streams)
+        received = [stream for stream in streams if rank in stream.clients]
+        assert sorted((stream.server, stream.digest) for stream in received) == asked[rank]
+        for stream in received:
+            parent = stream.parent(rank)
+            assert rank in stream.children(parent) if parent != stream.server else rank == stream.clients[0]
