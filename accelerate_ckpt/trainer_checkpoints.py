@@ -176,7 +176,7 @@ class TrainerCheckpoints:
         """As on stock, a PEFT checkpoint leaves out the base model's weights, which the script loads anyway."""
         adapters = set(self._trainer.model.peft_config)
         access = optimizer.access_to(self._trainer.optimizer)
-        groups = optimizer.named_groups(access, live.names) if access else []
+        groups = optimizer.named_groups(live.through_wrapper(access), live.names) if access else []
         trained = {name for group in groups for _, parts in group for part in parts for name in part.names}
         with live.models["model",].plain() as model:
             parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]

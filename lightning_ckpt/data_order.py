@@ -83,7 +83,10 @@ def _run_out(fit_loop: Any) -> None:
 def _wrapped_samplers(fit_loop: Any) -> dict[int, Any]:
     """Where Lightning has wrapped a sampler with a generator to distribute it, which hides the sampler's state."""
     loaders = () if fit_loop._combined_loader is None else fit_loop._combined_loader.flattened
-    wrappers = (getattr(loader, "sampler", None) for loader in loaders)
+    batchers = (
+        loader if getattr(loader, "batch_sampler", None) is None else loader.batch_sampler for loader in loaders
+    )
+    wrappers = (getattr(each, "sampler", None) for each in batchers)
     return {index: wrapper for index, wrapper in enumerate(wrappers) if _generator_in(wrapper) is not None}
 
 

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
 
 import sharded_ckpt
 from tests.support import ranks
@@ -41,6 +42,9 @@ def train(
     if layout == "zero3":
         deepspeed_on_cpu()
         del os.environ["ACCELERATE_USE_CPU"]
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        PartialState(backend="gloo")  # the Trainer's own would find no backend, and take every rank for rank 0
+        arguments |= {"accelerator_config": {"use_configured_state": True}}
         config = deepspeed_config(3, stage3_gather_16bit_weights_on_model_save=True)
         arguments |= {"deepspeed": config | {"train_micro_batch_size_per_gpu": "auto"}}
     torch.manual_seed(0 if resume is None or lora else 1)
@@ -68,10 +72,14 @@ def train(
         def on_step_end(self, args, state, control, **kwargs):
             control.should_training_stop |= state.global_step == stop_at
 
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            metrics["eval_earliness"] = -state.global_step
+
     args = transformers.TrainingArguments(folder, use_cpu=layout != "zero3", optim="adamw_torch", **fixed, **settings)
     trainer = transformers.Trainer(model, args, train_dataset=rows, eval_dataset=rows[:12], callbacks=[Stops()])
     trainer.train(resume_from_checkpoint=resume)
-    assert (type(trainer.model_wrapped).__name__, trainer.args.world_size) == (WRAPPER_OF[layout], size)
+    found = type(trainer.model_wrapped).__name__, trainer.args.world_size
+    assert found == (WRAPPER_OF[layout], size), found
     return after(trainer) if after else [each["loss"] for each in trainer.state.log_history if "loss" in each]
 
 
@@ -121,7 +129,7 @@ def test_the_best_model_is_kept_loaded_and_exported(tmp_path, layout, ours):
         }
 
     settings = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 4, "save_total_limit": 2}
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "earliness", "greater_is_better": True}
     path, weights = ranks.run(2, train, tmp_path / "run", layout, ours=ours, after=export, **settings, **best)[0]
     assert path == str(tmp_path / "run/checkpoint-1")
     assert sorted(each.name for each in (tmp_path / "run").iterdir()) == ["checkpoint-1", "checkpoint-4"]
