@@ -12,10 +12,11 @@ from sharded_ckpt.adapters import module
 from sharded_ckpt.adapters.state import LiveState
 from sharded_ckpt.adapters.tensors import identity, is_dense
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.folders import drop_supplements
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.formats.manifest import RANDOM_STREAMS
 from sharded_ckpt.hosting.host import Host
-from sharded_ckpt.hosting.lone_save import LoneSaver, drop_supplements
+from sharded_ckpt.hosting.lone_save import LoneSaver
 from sharded_ckpt.hosting.resume import Resume
 from sharded_ckpt.hosting.series import Series
 from sharded_ckpt.loading.aliases import numbered, with_aliases
@@ -172,7 +173,7 @@ class Checkpointer:
             for name in parent.folders():
                 match, old = re.fullmatch(series.pattern, name), parent.child(name)
                 if match and int(match[1]) < number - limit and old.size(manifest.MANIFEST) is None:
-                    drop_supplements(old, rank)
+                    drop_supplements(old, lambda _, owner: owner == rank)
                     old.remove_if_empty()
 
         if alone and rank != 0:

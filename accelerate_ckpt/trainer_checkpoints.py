@@ -99,7 +99,6 @@ class TrainerCheckpoints:
             if found is None:
                 raise BadRequest(f"No valid checkpoint found in output directory ({self._trainer.args.output_dir})")
             requested = found.path
-        background.settle()
         with together(f"load {requested}", self._host.given) as (team, options):
             path = self._path = team.decide(as_text(requested), lambda paths: paths[0])
             folder = open_folder(path, options.storage_options) if may_look(team, options) else None

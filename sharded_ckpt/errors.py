@@ -25,6 +25,10 @@ def some(names: Iterable[str], limit: int = 8) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
+def count_ranks(count: int) -> str:
+    return f"{count} rank{'s' if count > 1 else ''}"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Give `rank 3` or `ranks 0-2, 7`."""
     ordered = sorted(set(ranks))

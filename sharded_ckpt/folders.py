@@ -13,6 +13,7 @@ from sharded_ckpt.loading.supplements import is_supplement
 from sharded_ckpt.notices import log, warn
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.saving.commit import abort_uploads
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.local import LocalFolder
 from sharded_ckpt.storage.paths import open_folder
@@ -121,10 +122,13 @@ def remove(team: Team, path: str, options: Options, *, foreign_too: bool = False
         delete_foreign(folder)
 
 
-def delete_here(folder: Folder) -> None:
-    """Remove a checkpoint from this one disk."""
-    _withdraw(folder)
-    _delete_files(folder, lambda: None)
+def drop_supplements(folder: Folder, unwanted: Callable[[str, int], bool] = lambda stamp, rank: True) -> None:
+    """Remove supplements from this one disk."""
+    for name in filter(is_supplement, folder.folders()):
+        _, stamp, _, rank = name.split("-")
+        if unwanted(stamp, int(rank)) and not (child := folder.child(name)).unlink():
+            _withdraw(child)
+            _delete_files(child, lambda: None)
 
 
 def delete_foreign(folder: Folder) -> None:
@@ -158,7 +162,9 @@ def one_per_disk(
 
 def _withdraw(folder: Folder) -> None:
     # Claims go first, so that a save in progress cannot commit files that are being deleted.
-    for name in (*(name for name in folder.files() if manifest.claimant(name) is not None), manifest.MANIFEST):
+    claims = [name for name in folder.files() if manifest.claimant(name) is not None]
+    abort_uploads(folder, set(map(manifest.save_id_of, claims)))
+    for name in (*claims, manifest.MANIFEST):
         folder.delete(name)
     with suppress(FileNotFoundError):  # another host on this disk has finished already
         folder.sync()
@@ -168,9 +174,7 @@ def _delete_files(folder: Folder, advance: Callable[[], None]) -> None:
     for name in filter(manifest.save_id_of, folder.files()):
         folder.delete(name)
         advance()
-    for name in filter(is_supplement, folder.folders()):
-        if not (child := folder.child(name)).unlink():
-            delete_here(child)
+    drop_supplements(folder)
     folder.remove_if_empty()
 
 

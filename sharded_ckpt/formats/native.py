@@ -93,6 +93,9 @@ class _TreeBuilder:
         numbers = self._at.get(path)
         if not numbers:
             raise manifest.damaged(self._source.where, f"it has no entry for {dotted(path)}")
+        if len(numbers) > 1 and any(self._entries[number].kind in ("union", "module") for number in numbers):
+            # A rank with no shard of anything in a dict saved it as an empty one.
+            numbers = [number for number in numbers if bytes(self._entries[number].value) != b'{"dict":{}}']
         if not self._varies(numbers):
             return numbers[0], 0, False
         keeps_rank = self._same_size or path[-1] == RANDOM_STREAMS

@@ -36,7 +36,6 @@ class Host:
         self, path: PathLike, tree: Callable[[], tuple[Mapping[Any, Any], Replicas]], *, alone: bool = False
     ) -> Save:
         show_log()
-        background.settle()
         saving = Save(path, self.given, alone=alone)
         saving.prepare(lambda: Flattened(*tree()))
         return saving
@@ -51,7 +50,6 @@ class Host:
         self, path: PathLike, tree: Mapping[Any, Any], replicas: Replicas, *, alone: bool = False
     ) -> None:
         """Save, also where the host has left a file or a link. That is replaced only once the new one is whole."""
-        background.settle()
         with together(f"save {path}", self.given, alone=alone) as (team, _):
             folder = open_folder(as_text(path), self.options.storage_options)
             taken = isinstance(folder, LocalFolder) and (os.path.islink(folder.path) or folder.kind() == "file")

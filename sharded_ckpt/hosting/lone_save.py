@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from sharded_ckpt import folders
 from sharded_ckpt.adapters.state import live_leaves
 from sharded_ckpt.adapters.tensors import is_dense
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.folders import drop_supplements
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.formats.datafile import host_chunks
 from sharded_ckpt.hosting.host import Host
@@ -91,25 +91,16 @@ class LoneSaver:
         return channel_of(dist.group.WORLD).call(request, self._host.options.timeout)
 
 
-def drop_supplements(folder: Folder, rank: int | None, keep: tuple[str | None, ...] = ()) -> None:
-    """Remove one rank's supplements, or all ranks', except those with the stamps to keep."""
-    for name in filter(is_supplement, folder.folders()):
-        _, stamp, _, owner = name.split("-")
-        if stamp not in keep and rank in (None, int(owner)):
-            folders.delete_here(folder.child(name))
-
-
 def _prune(folder: Folder, rank: int, stamp: str, replaced: str | None) -> None:
     """A supplement goes only once the save that it belongs to has been replaced."""
     if rank == 0:
-        for name in filter(is_supplement, folder.folders()):
-            if replaced not in (None, stamp) and name.split("-")[1] == replaced:
-                folders.delete_here(folder.child(name))
+        drop_supplements(folder, lambda old, _: old == replaced != stamp)
         return
     # Rank 0 may not have committed yet, and on another disk there is no telling: the two before this one stay.
     mine = [name for name in filter(is_supplement, folder.folders()) if name.endswith(f"-rank-{rank}")]
     newest = sorted(mine, key=lambda name: manifest.peek(folder.child(name)) or (-1, ""))[-3:]
-    drop_supplements(folder, rank, (replaced, _stamp_of(folder), *(name.split("-")[1] for name in newest)))
+    keep = {replaced, _stamp_of(folder), *(name.split("-")[1] for name in newest)}
+    drop_supplements(folder, lambda old, owner: owner == rank and old not in keep)
 
 
 def _stamp_of(folder: Folder) -> str | None:

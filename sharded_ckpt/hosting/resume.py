@@ -18,7 +18,6 @@ from sharded_ckpt.loading.positional import for_live_state
 from sharded_ckpt.loading.schedule import Schedule
 from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.ranks.assembly import together
-from sharded_ckpt.saving import background
 from sharded_ckpt.storage.paths import PathLike
 
 
@@ -30,7 +29,6 @@ class Resume:
     ) -> None:
         self._action, self._given, self._alone = f"load {path}", given, alone
         show_log()
-        background.settle()
         with together(self._action, given, alone=alone) as (team, self.options):
             self._load = Load(team, path, self.options)
             self.tree = self._load.tree(team, entries, as_saved=not alone)

@@ -12,7 +12,6 @@ from sharded_ckpt.folders import UNKNOWN_ORDER, Begun
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.assembly import together
 from sharded_ckpt.ranks.team import Team
-from sharded_ckpt.saving import background
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import as_text
 
@@ -24,7 +23,6 @@ class Series:
     is_stock: Callable[[Folder], bool]  # whether the host itself finished writing this
 
     def latest(self, given: Mapping[str, Any]) -> Begun | None:
-        background.settle()
         with together(f"search {self.folder}", given) as (team, options):
             return folders.first_complete(team, self.begun(team, options), options)
 

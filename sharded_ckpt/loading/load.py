@@ -9,7 +9,7 @@ from typing import Any
 from sharded_ckpt.adapters.filling import Filling, Findings
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.adapters.state import LiveState
-from sharded_ckpt.errors import name_ranks, some
+from sharded_ckpt.errors import count_ranks, name_ranks, some
 from sharded_ckpt.formats.manifest import RANDOM_STREAMS
 from sharded_ckpt.formats.native import NativeSource
 from sharded_ckpt.formats.stored import View
@@ -77,7 +77,7 @@ class Load:
         resized = source.world_size not in (None, self._world_size)
         if has_streams and resized:
             notes.append(
-                f"the random streams of {source.world_size} rank(s) cannot go on as they were on {self._world_size}: "
+                "the random streams cannot go on as they were at another world size: "
                 "a rank keeps its own if it had one, and a new rank gets a distinct one"
             )
         if has_streams and isinstance(source, Supplemented):
@@ -136,7 +136,8 @@ class Load:
                 warn(f"Not everything in {path} could carry over: {'; '.join(notes)}.")
             change = f", world size {saved} -> {self._world_size}" if saved not in (None, self._world_size) else ""
             casts = f", {len(findings.cast)} tensors cast to the live dtype" if findings.cast else ""
-            log.info("Loaded %s: %s in %.2f s%s%s", path, size_text(self._bytes), seconds, change, casts)
+            size = f"{size_text(self._bytes)} into {count_ranks(self._world_size)}"
+            log.info("Loaded %s: %s in %.2f s%s%s", path, size, seconds, change, casts)
         return LoadReport(
             findings.missing, findings.unexpected[None], findings.cast, notes, saved, self._bytes, seconds
         )

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharded_ckpt.adapters.flatten import Flattened
-from sharded_ckpt.errors import CheckpointError, some
+from sharded_ckpt.errors import CheckpointError, count_ranks, some
+from sharded_ckpt.folders import drop_supplements
 from sharded_ckpt.formats import datafile, manifest
 from sharded_ckpt.formats.datafile import Piece
 from sharded_ckpt.memory import collector_paused, synchronize
@@ -95,7 +96,7 @@ class Save:
             commit.clock.observe(self._manifest.order)
         if self._manifest is not None and self.logged:
             size = size_text(len(data) + sum(file.size for file in self._manifest.files))
-            ranks = f"{team.size} rank{'s' if team.size > 1 else ''}"
+            ranks = count_ranks(team.size) if self.on_behalf_of is None else f"rank 0 of {self.on_behalf_of[1]}"
             log.info("Saved %s: %s from %s in %.2f s", self.path, size, ranks, time.monotonic() - self._started)
 
     @contextmanager
@@ -159,6 +160,8 @@ class Save:
             for name in obsolete if current else ():
                 folder.delete(name)
                 self.team.advance()
+            if current and self._leads_disk() and self.on_behalf_of is None:
+                drop_supplements(folder)
 
     @contextmanager
     def _only_a_warning(self) -> Iterator[None]:

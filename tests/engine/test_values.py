@@ -203,3 +203,16 @@ def test_each_rank_gets_its_own_values_back_and_rank_0s_at_another_world_size(tm
     assert [len(said) for _, said, _ in grown] == [1, 0, 0, 0]
     assert all("position" in notes[0] and "mine" in notes[0] and "same" not in notes[0] for _, _, notes in grown)
     assert sum(name.startswith("same@") for path in tmp_path.glob("*.safetensors") for name in load_file(path)) == 1
+
+
+def test_a_dict_that_is_empty_on_rank_0_keeps_the_other_ranks_shards(tmp_path):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    def save():
+        mesh, rank = DeviceMesh("cpu", [1, 2]), dist.get_rank()
+        tables = {"last": DTensor.from_local(torch.full((1,), rank), mesh, [Shard(0)])} if rank else {}
+        sharded_ckpt.save(tmp_path, {"tables": tables})
+
+    ranks.run(3, save)
+    assert_identical(sharded_ckpt.read(tmp_path), {"tables": {"last": torch.tensor([1, 2])}})
