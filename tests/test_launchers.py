@@ -8,9 +8,9 @@ from tests.support import ranks
 TRAINER_SCRIPT = """
 import sys, torch, transformers
 
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1))
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(9, (16, 4))]
-arguments = transformers.TrainingArguments("run", max_steps=2, save_steps=2, use_cpu=True, report_to=[], ddp_backend="gloo")
+arguments = transformers.TrainingArguments("run", max_steps=2, use_cpu=True, report_to=[], ddp_backend="gloo")
 transformers.Trainer(model, arguments, train_dataset=rows).train()
 """
 
@@ -38,7 +38,7 @@ LAUNCHERS = {
 def test_the_variable_reaches_every_rank(tmp_path, launcher):
     script, command = LAUNCHERS[launcher]
     (tmp_path / "train.py").write_text(script)
-    variables = {"SHARDED_CKPT": "async_save=true,timeout=120", "DS_ACCELERATOR": "cpu"}
+    variables = {"SHARDED_CKPT": "async_save=true,timeout=120"}
     output = ranks.command([*command(ranks.free_port()), "train.py"], tmp_path, **variables)
     assert output.count("Saved run/checkpoint-2") == 1
     assert "from 2 ranks" in output

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 import sharded_ckpt
-from tests.storage.states import NO_DNS, debris, loaded_step, nodes, save, state_at
+from tests.storage.states import debris, loaded_step, nodes, save, state_at
 from tests.support import ranks
 
 ROWS = 2000
@@ -108,7 +108,7 @@ def _kill_one_job(root, setup, chance, first):
     """Returns what the job found of the kill before."""
     size = len(setup.disks)
     (root / "ready").write_text("")
-    options = {"cwds": nodes(root, *setup.disks), "may_die": range(size), "env": NO_DNS}
+    options = {"cwds": nodes(root, *setup.disks), "may_die": range(size)}
     job = threading.Thread(target=ranks.run, args=(size, _life, root, setup, first), kwargs=options)
     job.start()
     while len(lines := sorted((root / "ready").read_text().splitlines())) < size:

@@ -1,6 +1,5 @@
 """A rank raises, dies, is stopped, is slow or never arrives."""
 
-import functools
 import os
 import signal
 import time
@@ -13,14 +12,13 @@ import sharded_ckpt
 from sharded_ckpt.ranks.link import Link
 from sharded_ckpt.ranks.store_team import StoreTeam
 from sharded_ckpt.storage import local
-from tests.storage.states import NO_DNS, before, debris, loaded_step, move_to, nodes, save, state_at
+from tests.storage.states import before, debris, loaded_step, move_to, nodes, save, state_at
 from tests.support import ranks
 from tests.support.ranks import error_of, our_warnings, the_same
 
 TIMEOUT = 4
 # Ranks that hear of a failure wait a little for their threads and for each other, and the machine may be busy.
 LATEST = TIMEOUT + 8
-run = functools.partial(ranks.run, env=NO_DNS)
 
 
 class Custom:
@@ -73,7 +71,7 @@ def test_a_rank_that_raises_in_any_phase_is_named_and_the_next_save_works(tmp_pa
             assert loaded_step("ckpt") == 3 and not debris("ckpt"), phase
         return messages
 
-    for message in the_same(run(3, job, timeout=300)):
+    for message in the_same(ranks.run(3, job, timeout=300)):
         assert f"on rank {victim} (host" in message and "ValueError: a bug of the user's" in message
 
 
@@ -96,7 +94,7 @@ def test_a_rank_that_raises_at_any_meeting_of_the_ranks(tmp_path, action):
             undo()
             assert loaded_step("ckpt") == 1
 
-    assert the_same(run(2, job, cwds=nodes(tmp_path, *"ab"))) > 8
+    assert the_same(ranks.run(2, job, cwds=nodes(tmp_path, *"ab"))) > 8
 
 
 @pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "is stopped"])
@@ -105,7 +103,7 @@ def test_a_rank_that_dies_or_is_stopped_in_any_phase_is_named_in_time(tmp_path, 
         os.kill(os.getpid(), sign)
 
     def case(phase, victim):
-        results = run(3, fail_in, phase, victim, fault, tmp_path / f"{phase} {victim}", may_die=[victim])
+        results = ranks.run(3, fail_in, phase, victim, fault, tmp_path / f"{phase} {victim}", may_die=[victim])
         messages, seconds = zip(*(result for rank, result in enumerate(results) if rank != victim), strict=True)
         assert f"rank {victim}" in the_same(messages) and max(seconds) < LATEST, (phase, messages, seconds)
 
@@ -129,7 +127,7 @@ def test_a_rank_that_never_arrives_gets_a_warning_then_an_error_and_the_next_sav
         assert loaded_step(tmp_path) == 2
         return outcome
 
-    outcomes = [each for each in run(3, job) if each]
+    outcomes = [each for each in ranks.run(3, job) if each]
     assert f"rank {absent} did not arrive" in the_same([message for message, _ in outcomes])
     assert f"Still waiting for rank {absent}" in outcomes[0][1][0]
 
@@ -145,7 +143,7 @@ def test_a_rank_that_arrives_too_late_is_not_paired_with_the_next_save(tmp_path)
         sharded_ckpt.save(tmp_path, second)
         return message, loaded_step(tmp_path)
 
-    message, step = the_same(run(2, job))
+    message, step = the_same(ranks.run(2, job))
     assert "rank 1 did not arrive" in message and step == 2
 
 
@@ -153,7 +151,7 @@ def test_ranks_that_make_different_calls_are_told(tmp_path):
     def job():
         return error_of(sharded_ckpt.load if dist.get_rank() else sharded_ckpt.save, tmp_path, state_at(1))
 
-    assert "rank 1 asked to load instead" in the_same(run(2, job))
+    assert "rank 1 asked to load instead" in the_same(ranks.run(2, job))
 
 
 def test_a_slow_rank_that_makes_progress_is_no_error(tmp_path):
@@ -171,7 +169,7 @@ def test_a_slow_rank_that_makes_progress_is_no_error(tmp_path):
             timings.append(time.monotonic() - started)
         return min(timings)
 
-    assert min(run(2, job)) > 3
+    assert min(ranks.run(2, job)) > 3
 
 
 def test_storage_that_hangs_for_every_rank_is_an_error(tmp_path):
@@ -181,7 +179,7 @@ def test_storage_that_hangs_for_every_rank_is_an_error(tmp_path):
         dist.barrier()
         return error_of(sharded_ckpt.save, tmp_path, state, timeout=2)
 
-    assert "storage has not answered" in the_same(run(2, job))
+    assert "storage has not answered" in the_same(ranks.run(2, job))
 
 
 def test_only_the_ranks_of_the_given_group_take_part(tmp_path):
@@ -194,4 +192,4 @@ def test_only_the_ranks_of_the_given_group_take_part(tmp_path):
             sharded_ckpt.load(tmp_path, state, process_group=group)
             return state["rank"]
 
-    assert run(3, job) == [None, 1, 2]
+    assert ranks.run(3, job) == [None, 1, 2]

@@ -13,9 +13,6 @@ from sharded_ckpt.formats import manifest
 from tests.support.compare import assert_identical
 from tests.support.training import rank_and_size
 
-# torch's store asks DNS for each client's name, and stalls for seconds if a query is lost. This sends none.
-NO_DNS = {"RES_OPTIONS": "attempts:0"}
-
 
 def table(step, rows=7):
     return torch.rand(rows, 64, generator=torch.Generator().manual_seed(step))

@@ -33,6 +33,8 @@ ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",
 }
 os.environ.update(ENVIRONMENT)
+# TCPStore looks up the name of each address that connects. Ranks must not ask a name server, or wait for one.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
@@ -70,7 +72,7 @@ def run(world_size, function, *args, timeout=120, init=True, cwds=None, env=None
         pipes, processes = [], []
         for rank in range(world_size):
             receiver, sender = _context.Pipe(duplex=False)
-            variables = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **(env or {})}
+            variables = {**shared, **NO_DNS, "RANK": str(rank), "LOCAL_RANK": str(rank), **(env or {})}
             cwd = cwds[rank] if cwds else scratch
             process = _context.Process(target=_rank_main, args=(payload, variables, init, str(cwd), logs[rank], sender))
             process.start()
@@ -177,7 +179,7 @@ def our_warnings():
 def command(arguments, cwd, *, status=0, timeout=400, **variables):
     """Run a program of this environment, such as `python` or `accelerate`, and return all that it printed."""
     program, *rest = map(str, arguments)
-    environment = {**os.environ, "MASTER_PORT": str(free_port()), **variables}
+    environment = {**os.environ, **NO_DNS, "MASTER_PORT": str(free_port()), **variables}
     # In a session of its own, so that a launcher's workers can be ended with it.
     with subprocess.Popen(
         [Path(sys.executable).parent / program, *rest],
