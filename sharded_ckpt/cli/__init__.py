@@ -1,0 +1,1 @@
+"""The `sharded-ckpt` command: one file for each subcommand, and what they share."""

@@ -1,0 +1,173 @@
+"""`diff`: two checkpoints compared by name, a piece at a time."""
+
+import math
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from sharded_ckpt.adapters.tensors import is_dense
+from sharded_ckpt.cli import screen
+from sharded_ckpt.cli.screen import Line, Report
+from sharded_ckpt.export.opened import AnyTensor, Opened
+from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.loading.aliases import with_aliases
+from sharded_ckpt.memory import DTYPE_NAMES
+from sharded_ckpt.options import Options
+
+_Name = tuple[str, ...]  # as text, since DCP turns a dict's numeric keys into text
+
+
+@dataclass
+class _Gap:
+    """How far apart two tensors of one shape are."""
+
+    elements: int = 0
+    largest: float = 0.0
+
+    def add(self, a: torch.Tensor, b: torch.Tensor) -> None:
+        """Of one dtype, values differ if their bits do. A NaN opposite a number makes the largest difference NaN."""
+        if a.dtype == b.dtype and torch.equal(_bytes(a), _bytes(b)):
+            return
+        wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+        x, y = a.to(wide), b.to(wide)
+        same = (x == y) | (x.isnan() & y.isnan())
+        differ = (_bytes(a) != _bytes(b)).view(len(a), -1).any(1) if a.dtype == b.dtype else ~same
+        self.elements += int(differ.count_nonzero())
+        if a.dtype == b.dtype == torch.int64:  # float64 cannot tell large integers apart
+            gaps = np.maximum(a.numpy(), b.numpy()).view(np.uint64) - np.minimum(a.numpy(), b.numpy()).view(np.uint64)
+            largest = float(gaps.max())
+        else:
+            largest = float((x - y).abs().masked_fill_(same, 0).max())
+        self.largest = largest if math.isnan(largest) else max(self.largest, largest)
+
+
+def _bytes(flat: torch.Tensor) -> torch.Tensor:
+    return flat.view(torch.uint8)
+
+
+def report(path_a: str, path_b: str, entries: Sequence[str], options: Options) -> Report:
+    first, second = Opened(path_a, options), Opened(path_b, options)
+    tree_a, tree_b = first.select(entries), second.select(entries)
+    tree_b = with_aliases(tree_b, tree_a) if _is_lightnings(tree_a) != _is_lightnings(tree_b) else tree_b
+    first.warn_of_other_ranks(tree_a)
+    second.warn_of_other_ranks(tree_b)
+    a, b = dict(_leaves(tree_a, ())), dict(_leaves(tree_b, ()))
+    common = [name for name in a if name in b]
+    paired = [
+        name for name in common if _is_tensor(a[name]) and _is_tensor(b[name]) and _shape(a[name]) == _shape(b[name])
+    ]
+    gaps = dict(zip(paired, _gaps(first, [a[n] for n in paired], second, [b[n] for n in paired]), strict=True))
+    differences = [found for name in common if (found := _difference(name, a[name], b[name], gaps.get(name)))]
+    only_a, only_b = ([".".join(name) for name in own if name not in other] for own, other in ((a, b), (b, a)))
+    measured = [each for each in differences if each.get("elements")]
+    largest = max(measured, key=lambda each: (math.isnan(each["max_abs_diff"]), each["max_abs_diff"]), default=None)
+    return {
+        "a": first.path,
+        "b": second.path,
+        "identical": not (differences or only_a or only_b),
+        "compared": len(common),
+        "only_in_a": only_a,
+        "only_in_b": only_b,
+        "differences": differences,
+        "largest": largest and {"name": largest["name"], "max_abs_diff": largest["max_abs_diff"]},
+    }
+
+
+def _is_lightnings(tree: Mapping[Any, Any]) -> bool:
+    return "state_dict" in tree and "model" not in tree
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, StoredTensor) or is_dense(value)
+
+
+def _shape(tensor: AnyTensor) -> list[int]:
+    return list(tensor.shape)
+
+
+def _leaves(value: Any, name: _Name) -> Iterator[tuple[_Name, Any]]:
+    """A list of numbers or names is one value."""
+    if isinstance(value, Mapping):
+        texts = {key for key in value if isinstance(key, str)}
+        for key, child in value.items():
+            step = f"#{key}" if not isinstance(key, str) and str(key) in texts else str(key)
+            yield from _leaves(child, (*name, step))
+    elif isinstance(value, list | tuple) and not all(isinstance(each, int | float | str | None) for each in value):
+        for index, child in enumerate(value):
+            yield from _leaves(child, (*name, str(index)))
+    else:
+        yield name, value
+
+
+def _gaps(first: Opened, a: Sequence[AnyTensor], second: Opened, b: Sequence[AnyTensor]) -> list[_Gap]:
+    gaps = [_Gap() for _ in a]
+    step = first.options.chunk_bytes // 16  # comparing takes several copies in double precision
+    with screen.progress("Comparing") as meter:
+        for one, other in zip(first.pieces(a, meter), second.pieces(b, lambda done, total: None), strict=True):
+            for x, y in zip(one.data.view(-1).split(step), other.data.view(-1).split(step), strict=True):
+                gaps[one.number].add(x, y)
+    return gaps
+
+
+def _difference(name: _Name, a: Any, b: Any, gap: _Gap | None) -> Report | None:
+    found = {"name": ".".join(name), "a": _summary(a), "b": _summary(b)}
+    if gap is not None:
+        if not gap.elements and a.dtype == b.dtype:
+            return None
+        kind = "values" if a.dtype == b.dtype else "dtype"
+        return found | {"kind": kind, "elements": gap.elements, "of": math.prod(a.shape), "max_abs_diff": gap.largest}
+    if _is_tensor(a) or _is_tensor(b):
+        return found | {"kind": "shape" if _is_tensor(a) and _is_tensor(b) else "type"}
+    return None if _equal(a, b) else found | {"kind": "value"}
+
+
+def _summary(value: Any) -> str:
+    return f"{DTYPE_NAMES[value.dtype]}{_shape(value)}" if _is_tensor(value) else screen.brief(value)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        if type(a) is not type(b) or (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        return _equal(a.tolist(), b.tolist()) if a.dtype.hasobject else bool(a.tobytes() == b.tobytes())
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):  # sparse, or within an object
+        return a.dtype == b.dtype and torch.equal(a.to_dense(), b.to_dense())
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if type(a) is type(b) and getattr(a, "__dict__", None) and not callable(a):
+        return _equal(vars(a), vars(b))
+    same = a == b
+    # The second test is for NaN, and for objects that compare by identity.
+    return (isinstance(same, bool | np.bool_) and bool(same)) or pickle.dumps(a) == pickle.dumps(b)
+
+
+def render(report: Report) -> Iterator[Line]:
+    if report["identical"]:
+        yield Line(f"No differences in {report['compared']} tensors and values.", "bold green")
+        return
+    yield Line(f"A: {report['a']}")
+    yield Line(f"B: {report['b']}")
+    rows = [(name, "only in A", "") for name in report["only_in_a"]]
+    rows += [(name, "only in B", "") for name in report["only_in_b"]]
+    rows += [(each["name"], each["kind"], _detail(each)) for each in report["differences"]]
+    yield from screen.table(("name", "difference", "detail"), rows)
+    summary = f"{len(report['differences'])} of the {report['compared']} in both differ"
+    summary += f"; {len(report['only_in_a'])} only in A, {len(report['only_in_b'])} only in B."
+    if largest := report["largest"]:
+        summary += f" The largest difference is {largest['max_abs_diff']:.6g}, in {largest['name']}."
+    yield Line(summary, "bold")
+
+
+def _detail(difference: Report) -> str:
+    parts = [] if difference["kind"] == "values" else [f"{difference['a']} against {difference['b']}"]
+    if difference.get("elements"):
+        parts.append(
+            f"{difference['elements']} of {difference['of']} elements, by up to {difference['max_abs_diff']:.6g}"
+        )
+    return "; ".join(parts)

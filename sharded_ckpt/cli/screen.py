@@ -1,0 +1,104 @@
+"""All that the commands print. A checkpoint chooses its own names, so no text is ever taken as markup or an escape."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+Report = dict[str, Any]
+
+# The engine's messages name its Python arguments and its ranks.
+_COMMAND_TERMS = {
+    "pass weights_only=False, or allow the class with torch.serialization.add_safe_globals": (
+        "pass --trust to diff or export. Or leave that value out, by naming the others with --entry"
+    ),
+    "pass sharded_ckpt.latest(folder)": "list them with `sharded-ckpt ls`, and name one",
+    "which sharded_ckpt.latest(folder) finds": "which `sharded-ckpt ls` finds",
+    "no rank can see": "cannot find",
+    " (Seen from rank 0.)": "",
+    " (Read by rank 0.)": "",
+}
+
+
+class Line(NamedTuple):
+    text: str
+    style: str = ""
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def in_command_terms(message: str) -> str:
+    for engine, command in _COMMAND_TERMS.items():
+        message = message.replace(engine, command)
+    return message
+
+
+def brief(value: Any, limit: int = 60) -> str:
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[str] = ()) -> list[Line]:
+    """One line for each row, never wrapped or cut, so that it can be searched. `right` names columns of numbers."""
+    cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    align = [str.rjust if name in right else str.ljust for name in header]
+    lines = ["  ".join(align[n](cell, widths[n]) for n, cell in enumerate(row)).rstrip() for row in cells]
+    return [Line(lines[0], "bold"), *map(Line, lines[1:])]
+
+
+def show(report: Report, render: Callable[[Report], Iterable[Line]], as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+    else:
+        say(render(report))
+
+
+def print_json(report: Report) -> None:
+    print(json.dumps(_finite(report), indent=2))
+
+
+def say(lines: Iterable[Line], *, stderr: bool = False) -> None:
+    from rich.console import Console  # not for `--help`
+    from rich.text import Text
+
+    text = Text("\n").join(Text(printable(line.text), line.style) for line in lines)
+    Console(stderr=stderr, soft_wrap=True).print(text)
+
+
+def note(message: str) -> None:
+    say([Line(f"Note: {in_command_terms(message)}", "yellow")], stderr=True)
+
+
+def error(message: str) -> None:
+    say([Line(f"Error: {message}", "red")], stderr=True)
+
+
+@contextmanager
+def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on standard error, if that is a terminal. The block tells it the bytes done and their total."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn())
+    with bars.Progress(verb, *columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(verb, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no numbers for NaN and infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

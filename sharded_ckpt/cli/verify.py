@@ -1,0 +1,66 @@
+"""`verify`: what is damaged, and what there was to check."""
+
+from collections.abc import Iterator
+
+from sharded_ckpt.cli import screen
+from sharded_ckpt.cli.screen import Line, Report
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.export.opened import Opened
+from sharded_ckpt.formats.native import NativeSource
+from sharded_ckpt.loading.verify import Verdict, examine
+from sharded_ckpt.options import Options
+
+# How the engine says that a checkpoint is there but cannot be opened, as opposed to a wrong path or a newer format.
+_SIGNS_OF_DAMAGE = (" is damaged: ", " is an incomplete checkpoint", "no rank can see ", " is truncated")
+
+
+def is_damage(error: CheckpointError | str) -> bool:
+    return any(sign in str(error) for sign in _SIGNS_OF_DAMAGE)
+
+
+def report(path: str, options: Options) -> Report:
+    try:
+        opened = Opened(path, options)
+    except CheckpointError as error:
+        if not is_damage(error):
+            raise
+        verdict, kind, checked = Verdict([str(error)]), None, "nothing more, since its index cannot be read"
+    else:
+        with screen.progress("Verifying") as meter:
+            verdict = examine(opened.checkpoint, options, meter)
+        kind, checked = opened.kind, _what_was_checked(opened, verdict)
+    return {
+        "path": path,
+        "format": kind,
+        "ok": not verdict.damage,
+        "damage": list(map(screen.in_command_terms, verdict.damage)),
+        "checked": checked,
+        "notes": verdict.notes,
+        "files": verdict.files,
+        "tensors": verdict.tensors,
+        "tensors_without_checksum": verdict.without_checksum,
+    }
+
+
+def _what_was_checked(opened: Opened, verdict: Verdict) -> str:
+    structure = f"the size of {verdict.files} file(s), and that {verdict.tensors} tensor(s) are covered"
+    if isinstance(opened.source, NativeSource):
+        return f"every checksum, {structure}"
+    if not verdict.without_checksum:
+        return f"each tensor's CRC, {structure}. Plain values outside tensors may have no checksum"
+    with_crc = verdict.tensors - verdict.without_checksum
+    crcs = f"the CRC of {with_crc} tensor(s), " if with_crc else ""
+    return (
+        f"{crcs}{structure}. This is {opened.kind}, with no checksums for {verdict.without_checksum} tensor(s), so a "
+        "changed value there goes unnoticed"
+    )
+
+
+def render(report: Report) -> Iterator[Line]:
+    if report["ok"]:
+        yield Line(f"{report['path']}: no damage found", "bold green")
+    else:
+        yield Line(f"{report['path']}: {len(report['damage'])} problem(s)", "bold red")
+    yield from (Line(f"- {each}") for each in report["damage"])
+    yield Line(f"Checked {report['checked']}.")
+    yield from (Line(each, "yellow") for each in report["notes"])

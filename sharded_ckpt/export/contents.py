@@ -1,0 +1,132 @@
+"""What an export holds: the chosen entries, under their new names and in their new dtype."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sharded_ckpt.adapters.filling import Filling
+from sharded_ckpt.errors import CheckpointError, some
+from sharded_ckpt.export.opened import AnyTensor, Opened, Piece
+from sharded_ckpt.formats.foreign import names
+from sharded_ckpt.formats.stored import StoredTensor, map_leaves, stored_tensors
+from sharded_ckpt.loading.verify import Meter
+from sharded_ckpt.memory import copy_values
+from sharded_ckpt.notices import warn
+
+
+@dataclass
+class Contents:
+    opened: Opened
+    entries: Sequence[str]
+    dtype: torch.dtype | None
+    rename: Mapping[str, str]
+    shard_bytes: int
+    meter: Meter
+    _cast: dict[int, AnyTensor] = field(default_factory=dict)  # the tensors that `dtype` applies to, by id
+
+    def tree(self) -> dict[Any, Any]:
+        return self.prepared(self.opened.select(self.entries))
+
+    def weights(self) -> dict[str, AnyTensor]:
+        """One module's tensors by name."""
+        if len(self.entries) > 1:
+            raise CheckpointError("This format holds one model's weights. Pass --entry once.")
+        chosen = self.opened.select(self.entries) if self.entries else self._the_model()
+        ((entry, weights),) = self.prepared(chosen).items()
+        if not isinstance(weights, Mapping) or not any(map(names.is_tensor, weights.values())):
+            raise CheckpointError(
+                f"{entry} is not a model's weights, which is all that this format holds. Export it as .pt, or choose "
+                "another --entry."
+            )
+        if left_out := [str(name) for name, each in weights.items() if not names.is_tensor(each)]:
+            warn(f"This format holds only tensors, so it leaves out {some(left_out)}. A .pt export keeps them.")
+        return {str(name): each for name, each in weights.items() if names.is_tensor(each)}
+
+    def _the_model(self) -> dict[Any, Any]:
+        if found := self.opened.tree(["model"]):
+            return found
+        tree = self.opened.tree()
+        if names.is_weights(tree):
+            return {"model": tree}
+        modules = {key: value for key, value in tree.items() if names.is_weights(value)}
+        if len(modules) != 1:
+            raise CheckpointError(
+                f"{self.opened.path} has no entry called model. Name the weights with --entry, from: "
+                f"{some(map(str, modules or tree), 16)}."
+            )
+        return modules
+
+    def prepared(self, tree: dict[Any, Any]) -> dict[Any, Any]:
+        self.opened.warn_of_other_ranks(tree)
+        if self.dtype is not None:
+            self._choose_casts(tree)
+        return self._renamed(tree) if self.rename else tree
+
+    def _choose_casts(self, tree: dict[Any, Any]) -> None:
+        """Optimizers and lone scalars are spared: 16 bits would round a step count, and flush small moments to zero."""
+        tensors = [each for each in stored_tensors(tree) if each.shape]
+        spared: set[StoredTensor] = set()
+        for entry in names.entries_within(tree):
+            if names.is_optimizer(entry):
+                spared.update(stored_tensors(entry))
+            else:
+                tensors += filter(names.is_tensor, entry.values())
+        floats = (each for each in tensors if each.dtype.is_floating_point and each.dtype.itemsize > 1)
+        self._cast = {id(each): each for each in floats if each not in spared}
+        if not self._cast:
+            warn("--dtype changed nothing: it applies to floating-point weights, and not to optimizer state.")
+
+    def _renamed(self, tree: dict[Any, Any]) -> dict[Any, Any]:
+        spell = Filling(self.rename).renamed
+        seen: list[str] = []
+
+        def rename(entry: Any) -> Any:
+            old = dict.fromkeys(names.keys_of(entry) if names.is_optimizer(entry) else entry)
+            seen.extend(map(str, old))
+            if len(set(map(spell, old))) < len(old):
+                raise CheckpointError("--rename makes two names equal. Use prefixes that keep them apart.")
+            return names.respelled(entry, spell)
+
+        renamed: dict[Any, Any] = names.map_entries(tree, rename)
+        for prefix in self.rename:
+            if not any(name.startswith(prefix) for name in seen):
+                raise CheckpointError(f"--rename: no name starts with {prefix!r}. The names are {some(seen, 4)}.")
+        return renamed
+
+    def dtype_of(self, tensor: AnyTensor) -> torch.dtype:
+        return self.dtype if self.dtype is not None and id(tensor) in self._cast else tensor.dtype
+
+    def size_of(self, tensor: AnyTensor) -> int:
+        return torch.Size(tensor.shape).numel() * self.dtype_of(tensor).itemsize
+
+    def pieces(self, tensors: Sequence[AnyTensor]) -> Iterator[Piece]:
+        overflowed: dict[str, None] = {}
+        for piece in self.opened.pieces(tensors, self.meter):
+            tensor = tensors[piece.number]
+            data = piece.data.to(self.dtype_of(tensor))
+            if data is not piece.data and _infinities(data) > 0 and _infinities(data) > _infinities(piece.data):
+                overflowed[getattr(tensor, "name", "a tensor")] = None
+            yield piece._replace(data=data)
+        if overflowed:
+            warn(f"Values in {some(overflowed)} are too large for {self.dtype}, and became infinite.")
+
+    def in_memory(self, tree: Any) -> Any:
+        """The tree with real tensors, which stay tied."""
+        stored = stored_tensors(tree)
+        made = {each: torch.empty(each.shape, dtype=self.dtype_of(each)) for each in stored}
+        for number, box, data in self.pieces(stored):
+            copy_values(made[stored[number]][box.slices()], data)
+
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return leaf.to(self.dtype_of(leaf))
+            return made[leaf] if isinstance(leaf, StoredTensor) else leaf
+
+        return map_leaves(tree, convert)
+
+
+def _infinities(data: torch.Tensor) -> int:
+    low, high = data.aminmax()
+    return 0 if low.isfinite() and high.isfinite() else int(data.isinf().count_nonzero())

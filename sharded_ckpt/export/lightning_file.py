@@ -1,0 +1,86 @@
+"""`.ckpt`: one file that stock Lightning resumes from."""
+
+import dataclasses
+from typing import Any
+
+from sharded_ckpt.adapters.optimizer_access import ENGINE_STATE
+from sharded_ckpt.errors import CheckpointError, some
+from sharded_ckpt.export.contents import Contents
+from sharded_ckpt.export.destination import Output
+from sharded_ckpt.export.steps import step_of
+from sharded_ckpt.export.torch_file import write_tree
+from sharded_ckpt.formats.foreign import names
+from sharded_ckpt.formats.manifest import RANDOM_STREAMS
+from sharded_ckpt.formats.stored import StoredTensor, map_leaves
+from sharded_ckpt.notices import warn
+
+_VERSION = "pytorch-lightning_version"
+_TRAINING = ("state_dict", "optimizer_states", "lr_schedulers")
+# Lightning takes the step from `loops`, which it builds from `global_step` for a checkpoint of this version.
+_VERSION_BEFORE_LOOPS = "1.5.0"
+
+
+def write(contents: Contents, output: Output) -> None:
+    tree = contents.prepared(_lightning_tree(contents))
+    if "optimizer_states" in tree:
+        tree["optimizer_states"] = [_by_position(each) for each in tree["optimizer_states"]]
+    write_tree(tree, contents, output)
+
+
+def _lightning_tree(contents: Contents) -> dict[Any, Any]:
+    opened = contents.opened
+    is_lightnings = _VERSION in opened.source.entries()
+    if contents.entries:
+        chosen = opened.select(contents.entries)
+        renamed = {"model": "state_dict", "optimizer": "optimizer_states", "scheduler": "lr_schedulers"}
+        tree = {
+            renamed.get(key, key): [value] if key in ("optimizer", "scheduler") else value
+            for key, value in chosen.items()
+        }
+        if "state_dict" not in tree and len(tree) == 1 and names.is_weights(*tree.values()):
+            tree = {"state_dict": tree.popitem()[1]}
+        tree |= opened.tree([_VERSION, "epoch", "global_step", "loops"]) if is_lightnings else {}
+    else:
+        tree = _without_ours(opened.tree()) if is_lightnings else opened.tree(_TRAINING)
+    if "state_dict" not in tree:
+        raise CheckpointError(
+            "A Lightning checkpoint needs the model's weights. Name them with --entry, from: "
+            f"{some(map(str, opened.source.entries()), 16)}."
+        )
+    if is_lightnings:
+        return tree
+    step = step_of(opened)
+    warn(
+        f"{opened.path} was not saved by a Lightning Trainer, so the export has only {', '.join(tree)} and the step. "
+        "A resumed run counts epochs from 0."
+    )
+    counters = {"epoch": 0, "global_step": step.number if step else 0}
+    return {"lr_schedulers": [], **tree, **counters, _VERSION: _VERSION_BEFORE_LOOPS}
+
+
+def _without_ours(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """Stock has no use for the data order that our strategies add, and its default load refuses NumPy's state."""
+    has_ours = isinstance(tree.get("random"), dict) and RANDOM_STREAMS in tree["random"]
+    return {key: value for key, value in tree.items() if not has_ours or key not in ("random", "shuffles")}
+
+
+def _by_position(optimizer: Any) -> Any:
+    """torch's own form. Each group lists its parameters in the order in which the saved optimizer held them."""
+    if not names.is_optimizer(optimizer):
+        return optimizer
+    positions = {key: position for position, key in enumerate(names.keys_of(optimizer))}
+    # A counter that is tied to another would be advanced once for each parameter.
+    state = {
+        position: map_leaves(dict(held), _untied)
+        for key, position in positions.items()
+        if (held := names.state_at(optimizer, key))
+    }
+    groups = [{**group, "params": [positions[key] for key in group["params"]]} for group in optimizer["param_groups"]]
+    rest = {key: value for key, value in optimizer.items() if key not in (ENGINE_STATE, "unowned_state")}
+    return {**rest, "state": state | optimizer.get("unowned_state", {}), "param_groups": groups}
+
+
+def _untied(leaf: Any) -> Any:
+    if isinstance(leaf, StoredTensor):
+        return dataclasses.replace(leaf)
+    return leaf.clone() if names.is_tensor(leaf) else leaf

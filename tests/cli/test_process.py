@@ -1,0 +1,105 @@
+"""What only a real process shows: its imports, its terminal and its memory."""
+
+import contextlib
+import importlib
+import os
+import pty
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import sharded_ckpt
+from tests.cli.running import cli, refusal
+from tests.support import ranks
+
+MIB = 2**20
+SIZE, BUDGET = 192 * MIB, 16 * MIB
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """One tensor, twelve times the budget."""
+    root, weight = tmp_path_factory.mktemp("large"), torch.rand(SIZE // 4 // 4096, 4096)
+    sharded_ckpt.save(root / "a", {"model": {"weight": weight}})
+    torch.save({"model": {"weight": weight.add_(1)}}, root / "b.pt")
+    return root
+
+
+def status_of(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["export", "--help"]])
+def test_help_does_not_import_torch(tmp_path, arguments):
+    output = ranks.command(["python", "-X", "importtime", "-m", "sharded_ckpt", *arguments], tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines() if line.startswith("import time:")}
+    assert "Usage: sharded-ckpt" in output and "typer" in imported and not {"torch", "numpy"} & imported
+
+
+def test_progress_is_shown_only_on_a_terminal(large):
+    assert not cli("verify", large / "a").stderr
+    ours, theirs = pty.openpty()
+    arguments = [sys.executable, "-m", "sharded_ckpt", "verify", large / "a", "--json"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as run:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # its end is an error
+            while chunk := terminal.read(4096):
+                shown += chunk
+        assert run.stdout.read().startswith(b"{") and run.wait() == 0
+    assert b"Verifying" in shown and b"201.3/201.3 MB" in shown
+
+
+def test_a_terminated_export_leaves_nothing(large, tmp_path):
+    arguments = [sys.executable, "-m", "sharded_ckpt", "export", large / "a", tmp_path / "a.safetensors"]
+    with subprocess.Popen([*arguments, "--memory-budget", "64KiB"], stderr=subprocess.PIPE) as run:
+        while run.poll() is None and not list(tmp_path.glob("*/a.safetensors")):
+            time.sleep(0.01)
+        run.terminate()
+        assert (run.stderr.read(), run.wait()) == (b"", 128 + signal.SIGTERM)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_near_the_budget(large, tmp_path):
+    commands = {
+        "verify": (["verify", large / "a"], 0),
+        "diff": (["diff", large / "a", large / "b.pt"], 1),
+        "safetensors": (["export", large / "a", tmp_path / "a.safetensors"], 0),
+        "hf": (["export", large / "b.pt", tmp_path / "hf", "--format", "hf", "--dtype", "bf16"], 0),
+        "dcp": (["export", large / "a", tmp_path / "dcp", "--format", "dcp"], 0),
+        "pt": (["export", large / "a", tmp_path / "a.pt"], 0),
+    }
+
+    def growth(arguments, status):
+        for name in ("cli.diff", "cli.export", "export.dcp"):
+            importlib.import_module(f"sharded_ckpt.{name}")
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, mapped = status_of("VmRSS"), status_of("RssFile")
+        cli(*arguments, "--memory-budget", BUDGET, status=status)
+        return status_of("VmHWM") - before - (status_of("RssFile") - mapped)  # torch's code is paged in on first use
+
+    grown = {name: ranks.run(1, growth, *each, init=False)[0] for name, each in commands.items()}
+    print({name: f"{size / MIB:.1f} MiB" for name, size in grown.items()})
+    assert SIZE * 0.95 < grown.pop("pt") < SIZE + 2 * BUDGET  # which also shows that the measure works
+    assert max(grown.values()) < 2 * BUDGET, grown
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_export_that_cannot_fit_says_how_much_it_needs(large, tmp_path):
+    def export():
+        importlib.import_module("sharded_ckpt.cli.export")
+        limit = status_of("VmData") + SIZE * 3 // 4
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        cli("export", large / "a", tmp_path / "a.safetensors", "--memory-budget", BUDGET)
+        return refusal("export", large / "a", tmp_path / "a.pt", "--memory-budget", BUDGET)
+
+    assert "needs 209.7 MB of memory" in ranks.run(1, export, init=False)[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["a.safetensors"]
