@@ -53,8 +53,6 @@ def report(path_a: str, path_b: str, entries: Sequence[str], options: Options) -
     first, second = Opened(path_a, options), Opened(path_b, options)
     tree_a, tree_b = first.select(entries), second.select(entries)
     tree_b = with_aliases(tree_b, tree_a) if _is_lightnings(tree_a) != _is_lightnings(tree_b) else tree_b
-    first.warn_of_other_ranks(tree_a)
-    second.warn_of_other_ranks(tree_b)
     a, b = dict(_leaves(tree_a, ())), dict(_leaves(tree_b, ()))
     common = [name for name in a if name in b]
     paired = [
@@ -73,6 +71,7 @@ def report(path_a: str, path_b: str, entries: Sequence[str], options: Options) -
         "only_in_a": only_a,
         "only_in_b": only_b,
         "differences": differences,
+        "notes": [*first.per_rank_notes(tree_a), *second.per_rank_notes(tree_b)],
         "largest": largest and {"name": largest["name"], "max_abs_diff": largest["max_abs_diff"]},
     }
 
@@ -148,6 +147,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def render(report: Report) -> Iterator[Line]:
+    yield from (Line(each, "yellow") for each in report["notes"])
     if report["identical"]:
         yield Line(f"No differences in {report['compared']} tensors and values.", "bold green")
         return

@@ -77,7 +77,7 @@ def ls(
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
-    """List checkpoints, oldest first, with step, size and whether complete."""
+    """List checkpoints in save order, with step, size and state."""
     with _reporting(as_json):
         options = _options(storage)
         from sharded_ckpt.cli import ls as command

@@ -59,7 +59,8 @@ class Contents:
         return modules
 
     def prepared(self, tree: dict[Any, Any]) -> dict[Any, Any]:
-        self.opened.warn_of_other_ranks(tree)
+        for note in self.opened.per_rank_notes(tree):
+            warn(note)
         if self.dtype is not None:
             self._choose_casts(tree)
         return self._renamed(tree) if self.rename else tree

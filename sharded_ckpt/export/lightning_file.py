@@ -23,6 +23,7 @@ _VERSION_BEFORE_LOOPS = "1.5.0"
 def write(contents: Contents, output: Output) -> None:
     tree = contents.prepared(_lightning_tree(contents))
     if "optimizer_states" in tree:
+        _warn_of_unusual_order(tree["optimizer_states"], tree["state_dict"])
         tree["optimizer_states"] = [_by_position(each) for each in tree["optimizer_states"]]
     write_tree(tree, contents, output)
 
@@ -62,6 +63,19 @@ def _without_ours(tree: dict[Any, Any]) -> dict[Any, Any]:
     """Stock has no use for the data order that our strategies add, and its default load refuses NumPy's state."""
     has_ours = isinstance(tree.get("random"), dict) and RANDOM_STREAMS in tree["random"]
     return {key: value for key, value in tree.items() if not has_ours or key not in ("random", "shuffles")}
+
+
+def _warn_of_unusual_order(optimizers: list[Any], weights: dict[str, Any]) -> None:
+    """FSDP1's flat parameters reorder them, and torch does not check the state that it loads by position."""
+    place = {name: index for index, name in enumerate(weights)}
+    for group in (group for each in optimizers if names.is_optimizer(each) for group in each["param_groups"]):
+        listed = [name for name in group["params"] if name in place]
+        if listed != sorted(listed, key=place.__getitem__):
+            warn(
+                f"The saved optimizer does not hold its parameters in the model's order, but as {some(listed, 4)}. "
+                "Stock Lightning matches by position, so give the resumed optimizer the same order."
+            )
+            return
 
 
 def _by_position(optimizer: Any) -> Any:

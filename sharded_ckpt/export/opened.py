@@ -16,7 +16,6 @@ from sharded_ckpt.loading.load import Load
 from sharded_ckpt.loading.schedule import Schedule
 from sharded_ckpt.loading.verify import Meter
 from sharded_ckpt.memory import Scratch
-from sharded_ckpt.notices import warn
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import Box, row_major_strides, split, whole
 from sharded_ckpt.ranks.team import Team
@@ -80,8 +79,8 @@ class Opened:
         there = map(str, self.source.entries()) if rest == name else (name.removesuffix(rest) + key for key in children)
         raise CheckpointError(f"{self.path} has no entry {name!r}. Choose among: {some(there, 16) or 'none'}.")
 
-    def warn_of_other_ranks(self, tree: Any) -> None:
-        """Say which parts of this tree stand for every rank's."""
+    def per_rank_notes(self, tree: Any) -> list[str]:
+        """A sentence on the parts of this tree that stand for every rank's, if there are any."""
         names = [each.name for each in stored_tensors(tree) if each.per_rank]
         if isinstance(self.source, NativeSource):
             record = self.source.manifest
@@ -91,9 +90,8 @@ class Opened:
                 names.append("buffers, random streams and loader positions")
         elif "random" in tree and (self.source.world_size or 1) > 1:
             names.append("random")
-        if names:
-            listed = some(dict.fromkeys(names))
-            warn(f"Each rank that saved {self.path} had its own {listed}. Only rank 0's are used.")
+        listed = some(dict.fromkeys(names))
+        return [f"Each rank that saved {self.path} had its own {listed}. Only rank 0's are used."] if names else []
 
     def lacking(self, names: Collection[str]) -> list[str]:
         """Those of the checkpoint's files that no folder has at their full size."""

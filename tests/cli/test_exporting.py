@@ -78,7 +78,7 @@ def test_tied_step_counters_come_apart_in_a_lightning_file(tmp_path):
     step, weights = torch.tensor(3.0), {"a": torch.ones(2), "b": torch.ones(3)}
     optimizer = {"state": {"a": {"step": step}, "b": {"step": step}}, "param_groups": [{"params": ["b", "c", "a"]}]}
     sharded_ckpt.save(tmp_path / "a", {"model": weights, "optimizer": optimizer | {"deepspeed": {"global_steps": 3}}})
-    cli("export", tmp_path / "a", tmp_path / "a.ckpt")
+    assert "model's order, but as b, a" in cli("export", tmp_path / "a", tmp_path / "a.ckpt").stderr
     tree = torch.load(tmp_path / "a.ckpt")
     expected = {"state": {0: {"step": step}, 2: {"step": step}}, "param_groups": [{"params": [0, 1, 2]}]}
     assert_identical((tree["optimizer_states"], tree["global_step"]), ([expected], 3))

@@ -52,6 +52,8 @@ def test_node_folders_copied_to_one_place(gather, tmp_path, name, step, pattern)
     assert (report["damage"], report["notes"], report["files"]) == ([], [], 3)
     assert [(row["step"], row["complete"]) for row in as_json("ls", folder)["checkpoints"]] == [(step, True)]
     assert "Only rank 0's are used" in cli("export", folder, tmp_path / "all.pt").stderr
+    report = as_json("diff", folder, tmp_path / "all.pt")
+    assert report["identical"] and "Only rank 0's are used" in report["notes"][0]
     tree = torch.load(tmp_path / "all.pt", weights_only=False)
     if name == "sharded":
         assert_identical(dict(tree["model"]), dict(training.Net().state_dict()))

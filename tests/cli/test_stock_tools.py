@@ -118,6 +118,7 @@ def test_stock_lightning_resumes_the_run(made, name):
     losses, step = made.found[name]
     assert (losses, step) == (pytest.approx(training.uninterrupted_losses(6)[3:], rel=1e-4), 6)
     assert torch.load(made.out / name).keys().isdisjoint({"random", "shuffles"})
+    assert "model's order" not in made.said[name]
     assert ("not saved by a Lightning Trainer" in made.said[name]) == (name == "bare.ckpt")
 
 
