@@ -30,23 +30,28 @@ class _Gap:
 
     def add(self, a: torch.Tensor, b: torch.Tensor) -> None:
         """Of one dtype, values differ if their bits do. A NaN opposite a number makes the largest difference NaN."""
-        if a.dtype == b.dtype and torch.equal(_bytes(a), _bytes(b)):
-            return
-        wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
-        x, y = a.to(wide), b.to(wide)
-        same = (x == y) | (x.isnan() & y.isnan())
-        differ = (_bytes(a) != _bytes(b)).view(len(a), -1).any(1) if a.dtype == b.dtype else ~same
-        self.elements += int(differ.count_nonzero())
+        if a.dtype == b.dtype:
+            if torch.equal(_bits(a), _bits(b)):
+                return
+            differ = _bits(a) != _bits(b)
+            self.elements += int((differ.view(-1, 2).any(1) if a.itemsize == 16 else differ).count_nonzero())
         if a.dtype == b.dtype == torch.int64:  # float64 cannot tell large integers apart
-            gaps = np.maximum(a.numpy(), b.numpy()).view(np.uint64) - np.minimum(a.numpy(), b.numpy()).view(np.uint64)
-            largest = float(gaps.max())
-        else:
-            largest = float((x - y).abs().masked_fill_(same, 0).max())
+            high, low = torch.maximum(a, b), torch.minimum(a, b)
+            self.largest = max(self.largest, float((high - low).numpy().view(np.uint64).max()))
+            return
+        narrow = all(each.is_floating_point() and each.itemsize <= 4 for each in (a, b))
+        wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float32 if narrow else torch.float64
+        x, y = a.to(wide), b.to(wide)
+        gaps = (x - y).abs()
+        if not math.isfinite(largest := float(gaps.max())):
+            largest = float(gaps.masked_fill_((x == y) | (x.isnan() & y.isnan()), 0).max())
+        if a.dtype != b.dtype:
+            self.elements += int(gaps.count_nonzero())
         self.largest = largest if math.isnan(largest) else max(self.largest, largest)
 
 
-def _bytes(flat: torch.Tensor) -> torch.Tensor:
-    return flat.view(torch.uint8)
+def _bits(flat: torch.Tensor) -> torch.Tensor:
+    return flat.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(flat.itemsize, torch.int64))
 
 
 def report(path_a: str, path_b: str, entries: Sequence[str], options: Options) -> Report:
@@ -104,7 +109,7 @@ def _leaves(value: Any, name: _Name) -> Iterator[tuple[_Name, Any]]:
 
 def _gaps(first: Opened, a: Sequence[AnyTensor], second: Opened, b: Sequence[AnyTensor]) -> list[_Gap]:
     gaps = [_Gap() for _ in a]
-    step = first.options.chunk_bytes // 16  # comparing takes several copies in double precision
+    step = first.options.chunk_bytes // 16  # comparing takes several copies, in up to double precision
     with screen.progress("Comparing") as meter:
         for one, other in zip(first.pieces(a, meter), second.pieces(b, lambda done, total: None), strict=True):
             for x, y in zip(one.data.view(-1).split(step), other.data.view(-1).split(step), strict=True):

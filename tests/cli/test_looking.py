@@ -203,6 +203,15 @@ def test_diff_reports_each_kind_of_difference(tmp_path):
     assert report["largest"] == {"name": "same", "max_abs_diff": "nan"}
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64", "complex128", "uint8", "int64", "float8_e5m2"])
+def test_diff_counts_and_measures_in_any_dtype(tmp_path, dtype):
+    a, b = (torch.tensor(each).to(getattr(torch, dtype)) for each in ([1, 2, 3], [1, 8, 2]))
+    torch.save({"same": a, "mixed": a}, tmp_path / "a.pt")
+    torch.save({"same": b, "mixed": torch.tensor([1.0, 8.0, 2.0])}, tmp_path / "b.pt")
+    found = as_json("diff", tmp_path / "a.pt", tmp_path / "b.pt", status=1)["differences"]
+    assert [(each["elements"], each["max_abs_diff"]) for each in found] == [(2, 6)] * 2
+
+
 @pytest.mark.filterwarnings("ignore:.*weights_only")
 @pytest.mark.parametrize("name", ["ours", "theirs.pt"])
 def test_pickles_need_trust_only_where_they_are_built(tmp_path, name):
