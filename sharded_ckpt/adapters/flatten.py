@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sharded_ckpt.adapters.lazy import LazyTensor
 from sharded_ckpt.adapters.shards import Peers, Shards, whole_shards
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
 from sharded_ckpt.errors import CheckpointError
@@ -61,6 +62,8 @@ class Flattened:
             self._add((*path, key), child)
 
     def _add_tensor(self, path: Path, tensor: torch.Tensor) -> None:
+        if type(tensor) is LazyTensor:  # a hook kept it from a load, as `Optimizer.load_state_dict` keeps `step`
+            tensor = tensor.value()
         try:
             shards = shards_of(tensor)
         except CheckpointError as error:

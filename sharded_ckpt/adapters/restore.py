@@ -31,7 +31,8 @@ class Restore:
         # By the id of an optimizer's first group: the stored group that each live one continues.
         self._group_orders: dict[int, list[int | None]] = {}
 
-    def plan(self, tree: Mapping[Any, Any]) -> None:
+    def plan(self, tree: Mapping[Any, Any], *, modules: bool = True) -> None:
+        """Without `modules`, they have been loaded already and only lend their names to the optimizers."""
         state = self._live.state
         for key in state:
             self._filling.findings.unexpected[key] = []
@@ -45,7 +46,8 @@ class Restore:
         for path, model in self._live.models.items():
             if path in others:
                 stored = others.pop(path)
-                module.restore(model, path, stored, self._filling)
+                if modules:
+                    module.restore(model, path, stored, self._filling)
                 weights += [self._filling.rename_keys(path, stored)] if isinstance(stored, Mapping) else []
         accesses = {path: each for path in others if (each := optimizer.access_to(self._live.objects[path]))}
         entries = {path: others.pop(path) for path in accesses}

@@ -24,20 +24,31 @@ Replicas = Mapping[Hashable, Peers]
 
 
 class Host:
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], trusted: str = "") -> None:
+        """`trusted` starts the keys of the entries that the host unpickles with no allowlist."""
+        self.trusted = trusted
         self.given = dict(given)
         self.options = parse_options(given)
 
     def with_options(self, **more: Any) -> "Host":
         """The same, with those of these options that are not None."""
-        return Host(self.given | {name: value for name, value in more.items() if value is not None})
+        return Host(self.given | {name: value for name, value in more.items() if value is not None}, self.trusted)
 
     def prepare(
         self, path: PathLike, tree: Callable[[], tuple[Mapping[Any, Any], Replicas]], *, alone: bool = False
     ) -> Save:
         show_log()
         saving = Save(path, self.given, alone=alone)
-        saving.prepare(lambda: Flattened(*tree()))
+
+        def flatten() -> Flattened:
+            flat = Flattened(*tree())
+            if self.trusted and "weights_only" not in self.given:
+                flat.untrusted = {
+                    name: each for name, each in flat.untrusted.items() if not name.startswith(self.trusted)
+                }
+            return flat
+
+        saving.prepare(flatten)
         return saving
 
     def write(self, saving: Save) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from sharded_ckpt.adapters import lazy
 from sharded_ckpt.adapters.filling import Filling
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.adapters.state import LiveState
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.stored import StoredTensor
-from sharded_ckpt.hosting import lazy
 from sharded_ckpt.hosting.host import show_log
 from sharded_ckpt.loading.load import Load, LoadReport
 from sharded_ckpt.loading.positional import for_live_state
@@ -25,13 +25,22 @@ class Resume:
     """Opening it reads the plain values. Every rank makes each call, unless it is opened `alone`."""
 
     def __init__(
-        self, path: PathLike, given: Mapping[str, Any], entries: Collection[Any] | None = None, *, alone: bool = False
+        self,
+        path: PathLike,
+        given: Mapping[str, Any],
+        entries: Collection[Any] | None = None,
+        *,
+        trusted: Collection[Any] = (),
+        alone: bool = False,
     ) -> None:
+        """`trusted` are further entries, which the host itself unpickles with no allowlist."""
         self._action, self._given, self._alone = f"load {path}", given, alone
         show_log()
         with together(self._action, given, alone=alone) as (team, self.options):
             self._load = Load(team, path, self.options)
             self.tree = self._load.tree(team, entries, as_saved=not alone)
+            if trusted:
+                self.tree |= self._load.tree(team, trusted, trusted="weights_only" not in given)
             self.checkpoint = self._load.checkpoint
             seen = {name for folder in self.checkpoint.folders for name in folder.files()}
             self._all_see_all = team.decide(seen >= self.checkpoint.source.files.keys(), all)
@@ -46,11 +55,18 @@ class Resume:
             self._load.carry_out(team, filling, strict=strict and self.options.strict, live=live)
 
     def restore(
-        self, live: LiveState, tree: Mapping[Any, Any], *, strict: bool = True, left_out: Collection[str] = ()
+        self,
+        live: LiveState,
+        tree: Mapping[Any, Any],
+        *,
+        strict: bool = True,
+        left_out: Collection[str] = (),
+        modules: bool = True,
     ) -> None:
         """`left_out` names entries and weights that the checkpoint is known not to have."""
         with self.filling(strict=strict) as filling:
-            Restore(live, filling).plan(for_live_state(self.checkpoint.source, dict(tree), live, self.options.rename))
+            named = for_live_state(self.checkpoint.source, dict(tree), live, self.options.rename)
+            Restore(live, filling).plan(named, modules=modules)
             filling.findings.missing = [name for name in filling.findings.missing if name not in left_out]
 
     def for_hooks(self, tree: Mapping[Any, Any], deferred: Collection[Any]) -> dict[Any, Any]:

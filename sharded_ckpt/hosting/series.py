@@ -9,6 +9,7 @@ from typing import Any
 
 from sharded_ckpt import folders
 from sharded_ckpt.folders import UNKNOWN_ORDER, Begun
+from sharded_ckpt.formats.manifest import MANIFEST
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.assembly import together
 from sharded_ckpt.ranks.team import Team
@@ -48,9 +49,19 @@ class Series:
         """Newest first, as rank 0 spells the folder."""
         path = team.decide(as_text(self.folder), lambda paths: paths[0])
         found = folders.begun_in(team, path, options, self._describe)
-        if re.compile(self.pattern).groups and any(each.foreign for each in found):
-            found.sort(key=lambda each: -self.number_of(each))  # file times do not survive a copy
-        return found
+        if not re.compile(self.pattern).groups:
+            return found
+        # File times do not survive a copy, and a high number may be an older run's. To be newest, the host's own
+        # checkpoint needs both.
+        ours = [each for each in found if not each.foreign]
+        newest = next((each for each in ours if each.order != UNKNOWN_ORDER), None)
+        stock = sorted((each for each in found if each.foreign), key=lambda each: -self.number_of(each))
+        later = [
+            each
+            for each in stock
+            if newest is None or (each.order > newest.order and self.number_of(each) > self.number_of(newest))
+        ]
+        return later + ours + [each for each in stock if each not in later]
 
     def number_of(self, checkpoint: Begun) -> int:
         match = re.fullmatch(self.pattern, checkpoint.name)
@@ -59,10 +70,9 @@ class Series:
     def _describe(self, name: str, child: Folder) -> tuple[int, bool] | None:
         if not re.fullmatch(self.pattern, name):
             return None
-        if (ours := folders.describe(name, child)) is not None:
-            return ours
-        if not self.is_stock(child):
-            return UNKNOWN_ORDER, False
+        # A save of ours that was killed leaves the host's checkpoint beneath it whole.
+        if child.size(MANIFEST) is not None or not self.is_stock(child):
+            return folders.describe(name, child) or (UNKNOWN_ORDER, False)
         with suppress(OSError):
             return os.stat(child.path).st_mtime_ns, True
         return 0, True

@@ -56,14 +56,18 @@ class Load:
         if isinstance(self.checkpoint.source, NativeSource):
             clock.observe(self.checkpoint.source.manifest.order)
 
-    def tree(self, team: Team, entries: Collection[Any] | None, *, as_saved: bool = True) -> dict[Any, Any]:
+    def tree(
+        self, team: Team, entries: Collection[Any] | None, *, as_saved: bool = True, trusted: bool = False
+    ) -> dict[Any, Any]:
         """The stored tree with its tensors unread. Without `as_saved`, per-rank values are rank 0's."""
         source = self.checkpoint.source
         if as_saved and isinstance(source, NativeSource) and source.manifest.stamp is not None:
             self.checkpoint.source = Supplemented(team, self.checkpoint, source)
         whole = functools.partial(read_whole, team, self.checkpoint, self._options)
         wanted = None if entries is None else stored_names(entries)
-        view = View(wanted, team.rank, team.size if as_saved else None, self._options.weights_only, whole)
+        view = View(
+            wanted, team.rank, team.size if as_saved else None, self._options.weights_only and not trusted, whole
+        )
         with collector_paused():
             tree = self.checkpoint.source.tree(view)
         self._borrowed += view.borrowed

@@ -48,7 +48,7 @@ class Schedule:
         self._checkpoint = checkpoint
         self._options = options
         self._targets = [want.target for want in wants]
-        self._pending = _plan(checkpoint.path, wants)
+        self._pending = plan_reads(checkpoint.path, wants)
         self._folder_of: dict[str, Folder] = {}
         self._looked_for: set[str] = set()
         self._flaws: dict[str, str] = {}
@@ -200,7 +200,7 @@ def _name_streams(asked: list[list[tuple[int, Hashable]]]) -> list[tuple[str, li
     return [(name, mine) for mine in plan_streams(asked)]
 
 
-def _plan(path: str, wants: Sequence[Want]) -> dict[str, list[_Pending]]:
+def plan_reads(path: str, wants: Sequence[Want]) -> dict[str, list[_Pending]]:
     """The reads that fill the wants, by file."""
     planned: dict[Hashable, list[Overlap] | None] = {}
     pending: defaultdict[str, list[_Pending]] = defaultdict(list)
