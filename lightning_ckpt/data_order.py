@@ -1,17 +1,19 @@
 """Makes a resumed Trainer draw the batches and random numbers that an uninterrupted one would."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from sharded_ckpt.adapters.random_streams import GlobalStreams
 from sharded_ckpt.formats.manifest import RANDOM_STREAMS
 from sharded_ckpt.hosting.patching import wrap
 from sharded_ckpt.memory import bytes_of, tensor_of
 
-RANDOM, SHUFFLES = "random", "shuffles"
+RANDOM, SHUFFLES, VALIDATION_DUE = "random", "shuffles", "validation_due"
 
 
 def capture(fit_loop: Any) -> dict[str, Any]:
@@ -20,7 +22,16 @@ def capture(fit_loop: Any) -> dict[str, Any]:
         index: (_packed(getattr(wrapper, "_drawn_from", None)), _packed(_generator_in(wrapper).get_state()))
         for index, wrapper in _wrapped_samplers(fit_loop).items()
     }
-    return {RANDOM: GlobalStreams().state_dict(), **({SHUFFLES: shuffles} if shuffles else {})}
+    loop, batches = fit_loop.epoch_loop, fit_loop.epoch_loop.batch_progress.current
+    at_batch_end = fit_loop.trainer.training and batches.completed < batches.processed
+    due = at_batch_end and _validation_follows(loop)
+    return {RANDOM: GlobalStreams().state_dict(), VALIDATION_DUE: due, **({SHUFFLES: shuffles} if shuffles else {})}
+
+
+def _validation_follows(loop: Any) -> bool:
+    # Validation by the clock is not repeatable anyway.
+    by_time = getattr(loop.trainer, "_val_check_time_interval", None) is not None
+    return not by_time and bool(loop._should_check_val_fx(loop.trainer.fit_loop._data_fetcher))
 
 
 class DataOrder:
@@ -33,32 +44,50 @@ class DataOrder:
         epochs = fit_loop.epoch_progress.current
         self._between_epochs = fit_loop.epoch_loop.batch_progress.is_last_batch or epochs.processed == epochs.started
         self._epoch = epochs.started - (not self._between_epochs)
+        self._validation_due = bool(checkpoint.get(VALIDATION_DUE))
+        self._needs_fresh_iterator = self._between_epochs
         self._restore_streams()
         if fit_loop._combined_loader_states_to_load:
             # `estimated_stepping_batches` sets the loaders up early, and stock then never gives them their state.
             fit_loop._combined_loader = None
 
-    def position_loaders(self, fit_loop: Any, stock: Callable[[], None]) -> None:
+    def position_loaders(self, fit_loop: Any) -> None:
         """Called once the loaders are made, and before the Trainer starts on them."""
-        loaders, states = fit_loop._combined_loader.flattened, fit_loop._combined_loader_states_to_load
-        for loader in loaders:
+        for loader in fit_loop._combined_loader.flattened:
             # Stock starts a stateful loader before it tells the sampler the epoch.
             sys.modules[type(fit_loop).__module__]._set_sampler_epoch(loader, self._epoch)
-        streams = GlobalStreams().state_dict()
-        if self._between_epochs and states and all("_iterator_finished" in state for state in states):
-            _run_out(fit_loop)
-        else:
-            stock()
         for index, wrapper in _wrapped_samplers(fit_loop).items():
             at_epoch_start, now = self._shuffles.get(index, (None, None))
             wrapper._replay = self._epoch, now if self._between_epochs else at_epoch_start
-        GlobalStreams().load_state_dict(streams)
-        if not fit_loop.trainer.reload_dataloaders_every_n_epochs:
-            self._restore_streams()  # making a loader may draw a seed, as the saved run did long ago
+        # Between epochs stock drops the loaders' states, but torchdata's holds the generator of the next shuffle.
+        states = fit_loop._combined_loader_states_to_load
+        if self._streams is not None and states and all("_iterator_finished" in state for state in states):
+            fit_loop._combined_loader._load_state_dicts(states)
+            fit_loop._combined_loader_states_to_load = []
 
-    def start_training(self) -> None:
-        if not self._between_epochs:
-            self._restore_streams()  # making the iterator drew a seed, which the saved run had drawn already
+    def start_training(self, fit_loop: Any) -> None:
+        """Making the loaders and their iterators drew seeds, which the saved run had drawn long before."""
+        if self._validation_due:
+            fit_loop.trainer.validating = True
+            fit_loop.epoch_loop.val_loop.setup_data()
+            fit_loop.trainer.training = True
+        self._restore_streams()
+        validation = fit_loop.epoch_loop.val_loop._combined_loader
+        # Lightning skips a validation that was due after the save. Each of its loaders would have drawn a seed.
+        for loader in validation.flattened if self._validation_due and validation is not None else ():
+            if isinstance(loader, DataLoader) and not loader.persistent_workers:
+                torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+
+    def start_epoch(self, epoch_loop: Any, fetcher: Any) -> None:
+        """Between epochs, the iterator that Lightning made as it set up is the saved epoch's, and has run out."""
+        if self._needs_fresh_iterator and not epoch_loop.batch_progress.current.ready:
+            self._needs_fresh_iterator = False
+            trainer = epoch_loop.trainer
+            stock_makes_one = (
+                trainer.current_epoch > 0 and not trainer.fit_loop.is_resuming and not epoch_loop.restarting
+            )
+            if self._streams is not None and not stock_makes_one:
+                iter(fetcher)
 
     def _restore_streams(self) -> None:
         if self._streams is not None:
@@ -70,14 +99,11 @@ def track_shuffles(fit_loop: Any) -> None:
         wrap(type(wrapper), "__iter__", _draw_shuffle)
 
 
-def _run_out(fit_loop: Any) -> None:
-    """torchdata applies a state to its next iterator. After an epoch's last batch, that one would be an empty epoch."""
-    fit_loop._combined_loader._load_state_dicts(fit_loop._combined_loader_states_to_load)
-    fit_loop._combined_loader_states_to_load = []
-    for loader in fit_loop._combined_loader.flattened:
-        if hasattr(loader, "_initial_iter_for_state_dict"):
-            loader.state_dict()
-            loader._initial_iter_for_state_dict = False
+@contextmanager
+def streams_kept() -> Iterator[None]:
+    streams = GlobalStreams().state_dict()
+    yield
+    GlobalStreams().load_state_dict(streams)
 
 
 def _wrapped_samplers(fit_loop: Any) -> dict[int, Any]:

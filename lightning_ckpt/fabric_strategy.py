@@ -4,12 +4,13 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_ckpt.plugin import trusting
 from lightning_ckpt.shared_strategy import Checkpointing, is_too_large_to_copy
-from sharded_ckpt.adapters.state import LiveState
+from sharded_ckpt.adapters.state import LiveState, live_leaves
 from sharded_ckpt.hosting.resume import Resume
 from sharded_ckpt.loading.aliases import with_aliases
 from sharded_ckpt.storage.paths import PathLike
@@ -44,8 +45,15 @@ class FabricCheckpointing(Checkpointing):
         state = {"model": state} if raw else state or {}
         resume = Resume(path, trusting(self._host, weights_only), list(state) if raw else None)
         tree = with_aliases(resume.tree, state) if state else resume.tree
-        resume.restore(LiveState(state), tree, strict=strict)
+        # As on stock, an entry of plain tensors is replaced and not filled, so a placeholder may have any shape.
+        filled = {key: None if key in tree and _is_plain(key, entry) else entry for key, entry in state.items()}
+        resume.restore(LiveState(filled), tree, strict=strict)
+        state.update(filled)
         rest = {} if raw else {key: entry for key, entry in tree.items() if key not in state}
         rest = resume.for_hooks(rest, [key for key, entry in rest.items() if state and is_too_large_to_copy(entry)])
         resume.finish()
         return rest
+
+
+def _is_plain(key: str, entry: Any) -> bool:
+    return all(type(leaf) is torch.Tensor for _, leaf in live_leaves(entry, (key,)))

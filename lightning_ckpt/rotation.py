@@ -57,6 +57,9 @@ def _should_remove(stock: Callable[..., bool], callback: Any, trainer: Any, prev
 
 def _remove(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str) -> None:
     if is_on(trainer):
+        link, newest = callback.last_model_path, callback._last_checkpoint_saved
+        if callback.save_last == "link" and link and newest and link != filepath:
+            callback._link_checkpoint(trainer, newest, link)  # stock moves it afterwards, and a kill leaves it dangling
         with shadowed(trainer.strategy, _removes_together=True):
             stock(callback, trainer, filepath)
     else:

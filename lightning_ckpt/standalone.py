@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from lightning_ckpt.plugin import ShardedCheckpointIO, trusting
+from sharded_ckpt.adapters.lazy import LazyTensor
 from sharded_ckpt.formats.stored import map_leaves
-from sharded_ckpt.hosting.lazy import LazyTensor
 from sharded_ckpt.hosting.patching import wrap
 from sharded_ckpt.hosting.resume import Resume
 from sharded_ckpt.loading.aliases import with_aliases

@@ -4,11 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
 from lightning_ckpt import data_order
-from lightning_ckpt.trainer_strategy import TrainerCheckpointing
+from lightning_ckpt.trainer_strategy import STOCK_FILES, TrainerCheckpointing
 from sharded_ckpt.folders import Begun
 from sharded_ckpt.hosting.patching import shadowed, wrap
 from sharded_ckpt.hosting.series import Series
@@ -26,6 +27,13 @@ def attach(module: ModuleType) -> None:
         wrap(module.Trainer, "_run", _run)
     elif name == "call":
         wrap(module, "_interrupt", _interrupt)
+    elif name == "signal_connector":
+        wrap(module._SignalConnector, "_slurm_sigusr_handler_fn", _requeue)
+    elif name == "training_epoch_loop":
+        wrap(module._TrainingEpochLoop, "on_run_start", _start_epoch)
+    elif name == "evaluation_loop":
+        wrap(module._EvaluationLoop, "increment_progress_to_evaluation_end", _catch_up_on_validation)
+        wrap(module._EvaluationLoop, "run", _catch_up_on_validation)
     else:
         wrap(module._FitLoop, "_load_combined_loader_states", _load_loader_states)
 
@@ -93,7 +101,7 @@ def _newest(trainer: Any, places: list[tuple[Any, str]]) -> str | None:
 
 
 def _is_stock(path: Folder) -> bool:
-    return path.kind() == "file" or not {"meta.pt", "latest"}.isdisjoint(path.files())
+    return path.kind() == "file" or any(re.fullmatch(STOCK_FILES.marker, name) for name in path.files())
 
 
 def _exception_checkpoints(trainer: Any) -> list[Any]:
@@ -122,10 +130,32 @@ def _interrupt(stock: Callable[..., None], trainer: Any, exception: BaseExceptio
         stock(trainer, exception)
 
 
+def _order_of(loop: Any) -> data_order.DataOrder | None:
+    """Set from a resume until its first batch."""
+    return loop.trainer.strategy._data_order if is_on(loop.trainer) else None
+
+
 def _load_loader_states(stock: Callable[[Any], None], loop: Any) -> None:
     if is_on(loop.trainer):
         data_order.track_shuffles(loop)
-    if is_on(loop.trainer) and loop.trainer.strategy._data_order is not None:
-        loop.trainer.strategy._data_order.position_loaders(loop, lambda: stock(loop))
-    else:
-        stock(loop)
+    if (order := _order_of(loop)) is not None:
+        order.position_loaders(loop)
+    stock(loop)
+
+
+def _start_epoch(stock: Callable[[Any, Any], None], loop: Any, data_fetcher: Any) -> None:
+    if (order := _order_of(loop)) is not None:
+        order.start_epoch(loop, data_fetcher)
+    stock(loop, data_fetcher)
+
+
+def _catch_up_on_validation(stock: Callable[[Any], Any], loop: Any) -> Any:
+    """What a resume does about validation before its first batch, an uninterrupted run would not have done."""
+    with nullcontext() if _order_of(loop) is None else data_order.streams_kept():
+        return stock(loop)
+
+
+def _requeue(stock: Callable[..., None], connector: Any, *args: Any) -> None:
+    """SLURM's signal. The job is killed as soon as this has saved."""
+    with shadowed(connector.trainer.strategy, _handling_signal=True) if is_on(connector.trainer) else nullcontext():
+        stock(connector, *args)

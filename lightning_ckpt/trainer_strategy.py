@@ -9,13 +9,14 @@ from torch import nn
 from lightning_ckpt import data_order
 from lightning_ckpt.plugin import trusting
 from lightning_ckpt.shared_strategy import Checkpointing, is_too_large_to_copy
-from sharded_ckpt.adapters import module, optimizer
+from sharded_ckpt.adapters import lazy, module, optimizer
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.adapters.state import LiveState, live_leaves
 from sharded_ckpt.adapters.tensors import is_sharded
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.hosting import lazy
+from sharded_ckpt.hosting.host import Host
 from sharded_ckpt.hosting.resume import Resume
+from sharded_ckpt.hosting.stock_files import StockFiles
 from sharded_ckpt.loading.aliases import with_aliases
 from sharded_ckpt.loading.positional import optimizer_by_name
 from sharded_ckpt.notices import warn
@@ -24,6 +25,8 @@ from sharded_ckpt.storage.paths import PathLike
 
 # After an exception the other ranks may be stuck in a collective, and the user is waiting to see the error.
 _TIMEOUT_AFTER_EXCEPTION = 15.0
+# What the stock FSDP, ModelParallel and DeepSpeed strategies put in a checkpoint's folder.
+STOCK_FILES = StockFiles(r"meta\.pt|latest", r"\.metadata|__\d+_\d+\.distcp|checkpoint|zero_to_fp32\.py")
 
 
 class TrainerCheckpointing(Checkpointing):
@@ -34,7 +37,7 @@ class TrainerCheckpointing(Checkpointing):
 
     # Set by `trainer_patches`.
     _weights_only: bool | None = None
-    _handling_exception = False
+    _handling_exception = _handling_signal = False
     # Between Lightning's calls that make up one save or one resume.
     _live: LiveState | None = None
     _resume: Resume | None = None
@@ -60,33 +63,43 @@ class TrainerCheckpointing(Checkpointing):
         host = self._host.with_options(storage_options=storage_options)
         if self._weights_only is False:
             host = host.with_options(weights_only=False)
-        if not self._handling_exception:
-            host.save_over_anything(filepath, tree, replicas)
-        elif self._resume is not None:
+        if self._handling_exception and self._resume is not None:
             warn(f"{filepath} was not saved, because the exception interrupted a resume.")
-        else:
-            self._save_after_exception(filepath, tree, replicas)
-
-    def _save_after_exception(self, path: PathLike, tree: dict[str, Any], replicas: Any) -> None:
-        """Never raises, so that the exception which the user sees is the original one."""
-        host = self._host.with_options(
-            timeout=min(self._host.options.timeout, _TIMEOUT_AFTER_EXCEPTION), async_save=False
-        )
-        try:
+        elif self._handling_exception:
+            patience = min(host.options.timeout, _TIMEOUT_AFTER_EXCEPTION)
             try:
-                host.save_over_anything(path, tree, replicas)
-            except CheckpointError:
-                sharded = any(is_sharded(leaf) for _, leaf in live_leaves(tree, ()))
-                if sharded or any(hasattr(each, "consolidate_state_dict") for each in self.optimizers):
-                    raise
-                host.save_over_anything(path, tree, {}, alone=True)  # this rank holds everything
-        except CheckpointError as error:
-            warn(f"The checkpoint on exception was not saved. {error}")
+                self._save_interrupted(host.with_options(timeout=patience), filepath, tree, replicas)
+            except CheckpointError as error:  # the exception that the user sees must be the original one
+                warn(f"The checkpoint on exception was not saved. {error}")
+        elif self._handling_signal:
+            self._save_interrupted(host, filepath, tree, replicas)
+        else:
+            delete_stock_files = STOCK_FILES.deleter(filepath)
+            host.save_over_anything(filepath, tree, replicas)
+            background.after_commit(delete_stock_files)
+
+    def _save_interrupted(self, host: Host, path: PathLike, tree: dict[str, Any], replicas: Any) -> None:
+        """The job is about to end, and the ranks may have been stopped on either side of an optimizer step."""
+        host = host.with_options(async_save=False)
+        sharded = any(is_sharded(leaf) for _, leaf in live_leaves(tree, ()))
+        if sharded or any(hasattr(each, "consolidate_state_dict") for each in self.optimizers):
+            host.save_over_anything(path, tree, replicas)
+            return
+        # One rank's state is of one step, so as on stock it is rank 0's that is saved.
+        own = {key: tree[key] for key in (data_order.RANDOM, data_order.SHUFFLES) if key in tree}
+        try:
+            host.save_over_anything(path, tree if self.lightning_module.trainer.is_global_zero else own, {})
+        except CheckpointError:
+            if not self._handling_exception:
+                raise
+            host.save_over_anything(path, tree, {}, alone=True)  # the others did not come, and this rank has it all
 
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
         # Lightning drops `fit(weights_only=...)` for strategies that restore after set-up.
         given = trusting(self._host, self._weights_only if weights_only is None else weights_only)
         resume = self._resume = Resume(checkpoint_path, given)
+        if resume.rank == 0:
+            STOCK_FILES.warn_if_saved_over(checkpoint_path)
         tree = self._as_lightning_checkpoint(resume.tree, checkpoint_path)
         if is_too_large_to_copy(tree.get("callbacks")):
             tree["callbacks"] = self._resharded_callbacks(resume, tree["callbacks"])
@@ -159,8 +172,11 @@ class TrainerCheckpointing(Checkpointing):
     def on_train_start(self) -> None:
         super().on_train_start()  # type: ignore[misc]
         if self._data_order is not None:
-            self._data_order.start_training()
-            self._data_order = None
+            self._data_order.start_training(self.lightning_module.trainer.fit_loop)
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
+        self._data_order = None
 
     def teardown(self) -> None:
         self._resume = self._live = self._data_order = None

@@ -119,3 +119,12 @@ def test_filters_loading_everything_and_raw_weights(tmp_path):
         assert_identical(dict(everything["model"]), {name: expected[name] for name in ("gate.weight", "gate.bias")})
         assert "model.embed.weight" in refusal
     sharded_ckpt.verify(tmp_path / "gate")
+
+
+def test_plain_tensors_are_replaced_as_on_stock(tmp_path):
+    fabric = Fabric(accelerator="cpu", plugins=[ShardedCheckpointIO()])
+    saved = {"loss": torch.tensor(0.7), "history": [torch.ones(3)]}
+    fabric.save(tmp_path, saved)
+    state = {"loss": torch.tensor(0), "history": [torch.empty(0)]}
+    fabric.load(tmp_path, state)
+    assert_identical(state, saved)

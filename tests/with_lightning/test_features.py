@@ -375,3 +375,24 @@ def test_options_in_code_win_over_the_variable(monkeypatch):
     monkeypatch.setenv("SHARDED_CKPT", "replicas=2,timeout=5")
     options = ShardedCheckpointIO(timeout=9)._host.options
     assert (options.replicas, options.timeout) == (2, 9)
+
+
+def test_optimizer_state_that_a_hook_kept_from_a_load_can_be_saved_again(tmp_path):
+    class Auxiliary(Task):
+        def __init__(self):
+            super().__init__()
+            self.extra = torch.optim.Adam([nn.Parameter(torch.ones(2))])
+
+        def on_train_batch_end(self, *_):
+            self.extra.param_groups[0]["params"][0].grad = torch.ones(2)
+            self.extra.step()
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["extra"] = self.extra.state_dict()
+
+        def on_load_checkpoint(self, checkpoint):
+            self.extra.load_state_dict(checkpoint["extra"])
+
+    fit(Auxiliary(), 2, save=tmp_path)
+    fit(Auxiliary(), 5, tmp_path, save=tmp_path)
+    assert sharded_ckpt.read(tmp_path)["extra"]["state"][0]["step"] == 5
