@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate_ckpt import entries, schedulers
-from accelerate_ckpt.entries import ITERATION, RANDOM, STEP
+from accelerate_ckpt.entries import CUSTOM, ITERATION, RANDOM, STEP
 from sharded_ckpt.adapters import module
 from sharded_ckpt.adapters.state import LiveState
 from sharded_ckpt.adapters.tensors import identity, is_dense
@@ -19,12 +19,20 @@ from sharded_ckpt.hosting.host import Host
 from sharded_ckpt.hosting.lone_save import LoneSaver
 from sharded_ckpt.hosting.resume import Resume
 from sharded_ckpt.hosting.series import Series
+from sharded_ckpt.hosting.stock_files import StockFiles
 from sharded_ckpt.loading.aliases import numbered, with_aliases
+from sharded_ckpt.loading.finding import may_look
 from sharded_ckpt.ranks.assembly import together
 from sharded_ckpt.saving import background
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.local import LocalFolder
 from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
+
+_STOCK = StockFiles(
+    r"random_states_\d+\.pkl",
+    r"model(_\d+)?\.safetensors|(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?(_rank\d+)?(\.bin)?"
+    r"|scaler\.pt|custom_checkpoint_\d+\.pkl|latest|zero_to_fp32\.py",
+)
 
 
 class BadRequest(CheckpointError, ValueError):
@@ -56,13 +64,16 @@ class Checkpointer:
             )
         path, own = as_text(output_dir), entries.own_entries(accelerator)
         live = LiveState(entries.shared_entries(accelerator) | own)
-        tree = self._after_save_hooks(accelerator, live.capture(), path)
+        delete_stock_files = _STOCK.deleter(path)
+        tree = self._capture_after_hooks(accelerator, live, path)
         tree |= {STEP: accelerator.step, ITERATION: project.iteration}
         if alone:
             own_tree = {key: tree[key] for key in own} | _buffers(live, tree)
             self._lone.save(path, tree, own_tree, entries.trained_tensors(accelerator))
         else:
             self.host.write(self.host.prepare(path, lambda: (tree, live.replicas)))
+        if accelerator.is_main_process or not alone:
+            background.after_commit(delete_stock_files)
         if project.automatic_checkpoint_naming and project.total_limit is not None:
             self._rotate(accelerator, alone=alone)
         project.iteration += 1
@@ -90,10 +101,11 @@ class Checkpointer:
         skipped = ("optimizer",) * (load_module_only or not load_optimizer_states)
         skipped += ("scheduler",) * (load_module_only or not load_lr_scheduler_states)
         state = {key: each for key, each in state.items() if not key.startswith(skipped)}
-        try:
-            resume = Resume(path, given, [*state, STEP, ITERATION])
-        except CheckpointError as error:
-            raise BadRequest(str(error)) from error.__cause__
+        self._require_present(path)
+        customs = [key for key in state if key.startswith(CUSTOM)]
+        resume = Resume(path, given, [*(key for key in state if key not in customs), STEP, ITERATION], trusted=customs)
+        if resume.rank == 0:
+            _STOCK.warn_if_saved_over(path)
         tree = with_aliases(resume.tree, state)
         stored_keys = resume.checkpoint.source.entries()
         from_accelerate = isinstance(tree.get(RANDOM), dict) and RANDOM_STREAMS in tree[RANDOM] and STEP in tree
@@ -105,11 +117,10 @@ class Checkpointer:
         ]
         if from_accelerate:
             ratio = accelerator.num_processes / (resume.checkpoint.source.world_size or accelerator.num_processes)
-            tree |= {
-                key: schedulers.rescaled(state[key], tree[key], ratio)
-                for key in state
-                if key in tree and key.startswith("scheduler")
-            }
+            for prepared in accelerator._schedulers:
+                # Scripts often register the scheduler as well, which stores it twice.
+                keys = [key for key, each in state.items() if each is prepared or each is prepared.scheduler]
+                tree |= {key: schedulers.rescaled(prepared, tree[key], ratio) for key in keys if key in tree}
         taken_over = self._after_load_hooks(accelerator, tree, path, renumbered=ITERATION not in tree)
         live = LiveState({key: each for key, each in state.items() if key not in optional})
         resume.restore(live, tree, strict=strict and load_module_strict, left_out=taken_over)
@@ -119,16 +130,16 @@ class Checkpointer:
             self._continue_numbering(accelerator, tree.get(ITERATION) if from_accelerate else None)
         resume.finish()
 
-    def _after_save_hooks(self, accelerator: Any, tree: dict[str, Any], path: str) -> dict[str, Any]:
+    def _capture_after_hooks(self, accelerator: Any, live: LiveState, path: str) -> dict[str, Any]:
         """A hook may edit the list of weights, and takes over the saving of any that it removes."""
         hooks = list(accelerator._save_model_state_pre_hook.values())
         if not hooks:
-            return tree
+            return live.capture()
         folder = open_folder(path, self.host.options.storage_options)
         if isinstance(folder, LocalFolder):
             folder.make()
         keys = [] if _is_sharding(accelerator) else list(entries.keyed("model", accelerator._models))
-        offered = {key: tree.pop(key) for key in keys}
+        offered = {key: module.capture(live.models[key,]) for key in keys}
         weights = list(offered.values())
         for hook in hooks:
             hook(accelerator._models, weights, path)
@@ -136,7 +147,8 @@ class Checkpointer:
         key_of = {id(each): key for key, each in offered.items()}
         free = iter([key for key in keys if id(offered[key]) not in map(id, weights)])
         kept = {key_of.get(id(each)) or next(free, f"model_{n}"): each for n, each in enumerate(weights)}
-        return {key: module.as_weights(each) for key, each in kept.items()} | tree
+        rest = {key: each for key, each in live.capture().items() if key not in keys}
+        return {key: module.as_weights(each) for key, each in kept.items()} | rest
 
     def _after_load_hooks(self, accelerator: Any, tree: dict[str, Any], path: str, *, renumbered: bool) -> list[str]:
         """Returns the keys of the models whose loading a hook took over. Stock stores the others `renumbered`."""
@@ -150,6 +162,14 @@ class Checkpointer:
             if (source := numbered("model", index) if renumbered else key) in stored:
                 tree[key] = stored[source]
         return [key for key in offered if key not in kept]
+
+    def _require_present(self, path: str) -> None:
+        """Only this is a ValueError, on which scripts start afresh. A damaged checkpoint must not look like none."""
+        with together(f"load {path}", self.host.given) as (team, options):
+            folder = open_folder(team.decide(path, lambda each: each[0]), options.storage_options)
+            present = team.decide(may_look(team, options) and folder.kind() != "missing", any)
+        if not present:
+            raise BadRequest(f"Tried to find {path} but folder does not exist. Check the path, and that it is mounted.")
 
     def _require_unused(self, accelerator: Any, path: str, *, alone: bool) -> None:
         """The remains of a save that never committed may be written over."""
@@ -208,7 +228,7 @@ def _series(accelerator: Any) -> Series:
 
 
 def _is_stock(folder: Folder) -> bool:
-    return any(name.startswith("random_states_") for name in folder.files())
+    return any(re.fullmatch(_STOCK.marker, name) for name in folder.files())
 
 
 def _is_sharding(accelerator: Any) -> bool:
@@ -229,7 +249,7 @@ def _buffers(live: LiveState, tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_custom_objects(path: str, stored_keys: list[Any], registered: int) -> None:
-    found = sum(re.fullmatch(r"custom_[0-9]+", str(key)) is not None for key in stored_keys)
+    found = sum(re.fullmatch(rf"{CUSTOM}[0-9]+", str(key)) is not None for key in stored_keys)
     if found != registered:
         raise CheckpointError(
             f"{path} holds {found} registered object(s), but {registered} are registered here. "

@@ -10,7 +10,7 @@ from sharded_ckpt.adapters.random_streams import GlobalStreams
 from sharded_ckpt.adapters.tensors import is_sharded
 from sharded_ckpt.loading.aliases import numbered
 
-RANDOM, STEP, ITERATION = "random", "step", "iteration"
+RANDOM, STEP, ITERATION, CUSTOM = "random", "step", "iteration", "custom_"
 
 
 def keyed(name: str, objects: Iterable[Any]) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def own_entries(accelerator: Any) -> dict[str, Any]:
         **keyed("scaler", [accelerator.scaler]),
         **keyed("sampler", (loaders.Position(each) if hasattr(each, "gradient_state") else None for each in prepared)),
         **keyed("dataloader", stateful),
-        **{f"custom_{index}": each for index, each in enumerate(accelerator._custom_objects)},
+        **{f"{CUSTOM}{index}": each for index, each in enumerate(accelerator._custom_objects)},
         RANDOM: GlobalStreams(),
     }
 

@@ -10,6 +10,7 @@ import accelerate
 
 from accelerate_ckpt import loaders
 from accelerate_ckpt.checkpointer import Checkpointer, checkpointer_of
+from accelerate_ckpt.entries import CUSTOM
 from sharded_ckpt import startup
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.hosting import switches
@@ -33,7 +34,7 @@ def switch_on(accelerator: Any, options: Mapping[str, Any]) -> None:
             "Use DDP, FSDP, tensor parallelism or DeepSpeed, or switch it off."
         )
     outside = switches.from_accelerate_config() or {}
-    accelerator._sharded_ckpt = Checkpointer(Host({**outside, **options}))
+    accelerator._sharded_ckpt = Checkpointer(Host({**outside, **options}, trusted=CUSTOM))
     for loader in accelerator._dataloaders:
         loaders.track(loader)
     wrap(accelerate.Accelerator, "save_state", _save_state)

@@ -1,25 +1,31 @@
-"""What a transformers.Trainer's `checkpoint-N` folder holds, and how it comes back."""
+"""What a transformers.Trainer's `checkpoint-N` folder holds, and how it comes back.
+
+Most methods stand in for the Trainer's of the same name, and are given that call as `stock`.
+"""
 
 import dataclasses
+import functools
 import json
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from accelerate_ckpt import peft_weights
 from accelerate_ckpt.checkpointer import BadRequest
-from accelerate_ckpt.entries import RANDOM, keyed
-from sharded_ckpt.adapters import module, optimizer
+from accelerate_ckpt.entries import RANDOM
 from sharded_ckpt.adapters.random_streams import GlobalStreams
 from sharded_ckpt.adapters.state import LiveState
-from sharded_ckpt.folders import describe
+from sharded_ckpt.formats.manifest import MANIFEST
 from sharded_ckpt.hosting.host import Host
 from sharded_ckpt.hosting.patching import shadowed
 from sharded_ckpt.hosting.resume import Resume
 from sharded_ckpt.hosting.series import Series
+from sharded_ckpt.hosting.stock_files import StockFiles
 from sharded_ckpt.loading.finding import may_look
 from sharded_ckpt.notices import warn
 from sharded_ckpt.ranks.assembly import together
@@ -31,6 +37,14 @@ STATE_FILE = "trainer_state.json"
 _STATE = "trainer_state"
 _ADAPTER_CONFIG = "adapter_config.json"
 _MAX_STATE_BYTES = 2**30
+_STOCK_WEIGHTS = (
+    r"(adapter_|pytorch_)?model(-\d+-of-\d+|_fsdp)?\.(safetensors|bin)(\.index\.json)?"
+    r"|pytorch_model_fsdp_0|global_step\d+"
+)
+_STOCK_REST = r"optimizer(\.pt|\.bin|_0)|scheduler\.pt|scaler\.pt|latest|zero_to_fp32\.py"
+_STOCK_RANDOM = r"rng_state(_\d+)?\.pth"
+
+Stock = functools.partial[Any]
 
 
 class TrainerCheckpoints:
@@ -39,58 +53,68 @@ class TrainerCheckpoints:
     def __init__(self, trainer: Any, host: Host) -> None:
         self._trainer = trainer
         self._host = host
-        self._path = ""
-        self._random: Any = None
-        self.resuming = False
+        self._saving = False
+        self._resume: Resume | None = None
         self.state_text = ""
         self.everyone_sees_state_file = False
 
-    def save(self, stock: Callable[[], None]) -> None:
+    @property
+    def resuming(self) -> bool:
+        return self._resume is not None
+
+    def save_checkpoint(self, stock: Stock) -> None:
         """Stock does its bookkeeping with its writing held back. What it would write follows our commit."""
-        trainer = self._trainer
-        held: dict[str, Any] = {}
+        trainer, held = self._trainer, set()
         background.settle()
+        trial = stock.keywords.get("trial", stock.args[2] if len(stock.args) > 2 else None)
+        folder = os.path.join(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
+        delete_stock_files = StockFiles(f"{_STOCK_RANDOM}|{_STOCK_WEIGHTS}", _STOCK_REST).deleter(folder)
+        os.makedirs(folder, exist_ok=True)
 
         def hold(name: str) -> Callable[..., None]:
-            return lambda *args, **kwargs: held.update({name: (args, kwargs)})
+            return lambda *args, **kwargs: held.add(name)
 
-        def make_folder(folder: str, **kwargs: Any) -> None:
-            held["folder"] = folder
-            os.makedirs(folder, exist_ok=True)
-
-        writers = {name: hold(name) for name in ("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")}
         with (
-            shadowed(trainer, save_model=make_folder, _push_from_checkpoint=hold("push"), **writers),
+            shadowed(self, _saving=True),
+            shadowed(trainer, _push_from_checkpoint=hold("push")),
             shadowed(type(trainer.state), save_to_json=hold("state")),
             shadowed(sys.modules["transformers.trainer"], rotate_checkpoints=hold("rotate")),
         ):
             stock()
-        folder = held["folder"]
-        text = (
-            json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n" if "state" in held else None
-        )
-        live = LiveState(self._entries(with_optimizer=not trainer.args.save_only_model))
+        text = json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
+        live = self._live(() if trainer.args.save_only_model else ("optimizer", "scheduler", "scaler"))
         tree = live.capture()
-        if self._is_peft():
-            frozen = self._frozen_base(live, tree["model"])
-            for name in frozen:
-                del tree["model"][name]
+        for name in peft_weights.left_out_of_a_save(self._plain_model(), live.models["model",], tree["model"]):
+            del tree["model"][name]
         if not trainer.args.save_only_model:
             tree[RANDOM] = GlobalStreams().state_dict()
         if trainer.is_world_process_zero():
             tree[_STATE] = text
         self._host.write(self._host.prepare(folder, lambda: (tree, live.replicas)))
-        if self._needs_stock_weights():
-            trainer.save_model(folder, _internal_call=True)
-        best, limit = trainer.state.best_model_checkpoint, trainer.args.save_total_limit
-        if text is not None:
+        if "state" in held:
+            background.after_commit(delete_stock_files)
             background.after_commit(lambda: self._write_companions(folder, text))
-        if "push" in held:
-            background.settle()
-            trainer._push_from_checkpoint(folder)
-        if limit is not None and limit > 0:
-            protected = [os.path.basename(each) for each in (folder, best) if each]
+        if (limit := trainer.args.save_total_limit) is not None and limit > 0:
+            protected = [os.path.basename(each) for each in (folder, trainer.state.best_model_checkpoint) if each]
             background.after_commit(lambda: _series(os.path.dirname(folder)).rotate(limit, protected, self._host.given))
+        if "push" in held or self._has_callback_on_save():
+            background.settle()  # they are about to copy or upload the folder
+        if "push" in held:
+            trainer._push_from_checkpoint(folder)
+
+    def save_model(self, stock: Stock) -> None:
+        if not self._saving or self._needs_stock_weights():
+            stock()
+
+    def save_optimizer_and_scheduler(self, stock: Stock) -> None:
+        if not self._saving:
+            stock()
+
+    save_scaler = save_rng_state = save_optimizer_and_scheduler
+
+    def finalize_training(self, stock: Stock) -> Any:
+        background.settle()  # stock goes on to list and delete checkpoints
+        return stock()
 
     def open(self, requested: Any) -> str:
         """The folder to resume from, the same on every rank."""
@@ -100,104 +124,124 @@ class TrainerCheckpoints:
                 raise BadRequest(f"No valid checkpoint found in output directory ({self._trainer.args.output_dir})")
             requested = found.path
         with together(f"load {requested}", self._host.given) as (team, options):
-            path = self._path = team.decide(as_text(requested), lambda paths: paths[0])
+            path = team.decide(as_text(requested), lambda paths: paths[0])
             folder = open_folder(path, options.storage_options) if may_look(team, options) else None
             data = folder.read(STATE_FILE, _MAX_STATE_BYTES) if folder else None
-            ours = folder is not None and describe("", folder) is not None
-            adapter = folder is not None and folder.size(_ADAPTER_CONFIG) is not None
-            ours, adapter, self.everyone_sees_state_file = team.decide(
-                (ours, adapter, data is not None),
-                lambda each: (any(a for a, _, _ in each), any(b for _, b, _ in each), all(c for _, _, c in each)),
-            )
-            holder = team.decide(data is not None, lambda each: each.index(True) if any(each) else 0)
+            seen = team.decide(data is not None, list)
+            holder = seen.index(True) if any(seen) else 0
             data = team.decide(data if team.rank == holder else None, lambda each: each[holder])
-        # PEFT renames an adapter's weights as it saves them, so a stock adapter folder is left to PEFT.
-        self.resuming = ours or not adapter
-        stored = Resume(path, self._host.given, [_STATE]).tree.get(_STATE) if self.resuming else ""
-        self.state_text = stored or (data or b"").decode()
-        self.everyone_sees_state_file &= data == self.state_text.encode()
+        if self._is_stock_adapter(path):
+            return path
+        self._resume = Resume(path, self._host.given, ["model", "optimizer", "scheduler", "scaler", RANDOM, _STATE])
+        self.state_text = self._resume.tree.get(_STATE) or (data or b"").decode()
+        self.everyone_sees_state_file = all(seen) and data == self.state_text.encode()
         if not self.state_text:
-            raise BadRequest(
-                f"{path} was not saved by a Trainer: it has no {STATE_FILE}. Load it with sharded_ckpt.load."
-            )
+            raise BadRequest(f"{path} was not saved by a Trainer: it has no {STATE_FILE}. Use sharded_ckpt.load.")
+        if team.rank == 0:
+            StockFiles(_STOCK_RANDOM, _STOCK_REST).warn_if_saved_over(path)
         return path
 
-    def restore(self) -> None:
-        """Called once the model is wrapped and the optimizer is made."""
-        trainer = self._trainer
-        state = self._entries(with_optimizer=True)
-        resume = Resume(self._path, self._host.given, [*state, RANDOM])
-        absent = [key for key in state if key != "model" and key not in resume.tree]
-        if "optimizer" in absent and resume.rank == 0:
-            warn(f"{self._path} holds only the model, so the optimizer and the schedule start afresh.")
-        self._load(resume, {key: each for key, each in state.items() if key not in absent})
-        self._random = resume.tree.get(RANDOM)
-        # Stock forgets the best checkpoint on a rank that cannot see it.
-        best = trainer.state.best_model_checkpoint
-        with together(f"load {self._path}", self._host.given) as (team, _):
-            trainer.state.best_model_checkpoint = team.decide(best, lambda each: next(filter(None, each), None))
-
-    def restore_random(self) -> None:
-        if self._random is not None:
-            GlobalStreams().load_state_dict(self._random)
-
-    def load_best(self, stock: Callable[[], None]) -> None:
-        path = self._trainer.state.best_model_checkpoint
-        folder = open_folder(path, self._host.options.storage_options)
-        with together(f"load {path}", self._host.given) as (team, _):
-            stock_adapter = team.decide(describe("", folder) is None and folder.size(_ADAPTER_CONFIG) is not None, any)
-        if stock_adapter:
+    def load_from_checkpoint(self, stock: Stock) -> None:
+        if self._resume is None:
             stock()
         else:
-            self._load(Resume(path, self._host.given, ["model"]), self._entries(with_optimizer=False))
+            self._restore_model(self._resume)
 
-    def _load(self, resume: Resume, state: dict[str, Any]) -> None:
-        live = LiveState(state)
-        left_out = set()
-        if self._is_peft():
-            left_out = {f"model.{name}" for name in self._frozen_base(live, module.capture(live.models["model",]))}
-        left_out |= {f"model.{name}" for name in getattr(self._trainer.model, "_keys_to_ignore_on_save", None) or ()}
-        resume.restore(live, resume.tree, left_out=left_out)
-        resume.finish()
+    def deepspeed_load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        assert self._resume is not None
+        self._restore_model(self._resume)
+        self._restore(self._resume, "optimizer", "scheduler")
 
-    def _entries(self, *, with_optimizer: bool) -> dict[str, Any]:
+    def load_optimizer_and_scheduler(self, stock: Stock) -> None:
+        if self._resume is None:
+            stock()
+        elif not self._trainer.is_deepspeed_enabled:
+            self._restore(self._resume, "optimizer", "scheduler")
+
+    def load_scaler(self, stock: Stock) -> None:
+        if self._resume is None:
+            stock()
+        else:
+            self._restore(self._resume, "scaler")
+
+    def prepare_for_training(self, stock: Stock) -> Any:
+        prepared, state = stock(), self._trainer.state
+        if self._resume is not None:
+            if "optimizer" not in self._resume.tree and self._resume.rank == 0:
+                warn(f"{self._resume.checkpoint.path} holds only the model, so the optimizer starts afresh.")
+            self._resume.finish()
+            # Stock forgets the best checkpoint on a rank that cannot see it.
+            with together("find the best checkpoint", self._host.given) as (team, _):
+                state.best_model_checkpoint = team.decide(
+                    state.best_model_checkpoint, lambda each: next(filter(None, each), None)
+                )
+        return prepared
+
+    def load_rng_state(self, stock: Stock) -> None:
+        if self._resume is None:
+            stock()
+        elif RANDOM in self._resume.tree:
+            GlobalStreams().load_state_dict(self._resume.tree[RANDOM])
+
+    def load_best_model(self, stock: Stock) -> None:
+        path = self._trainer.state.best_model_checkpoint
+        if self._is_stock_adapter(path):
+            stock()
+        else:
+            self._restore_model(best := Resume(path, self._host.given, ["model"]))
+            best.finish()
+
+    def _is_stock_adapter(self, path: str) -> bool:
+        """PEFT renames an adapter's weights as it saves them, so such a folder is left to PEFT."""
+        with together(f"load {path}", self._host.given) as (team, options):
+            names = open_folder(path, options.storage_options).files() if may_look(team, options) else []
+            seen = team.decide(
+                {MANIFEST, _ADAPTER_CONFIG, STATE_FILE}.intersection(names), lambda each: set().union(*each)
+            )
+        return seen == {_ADAPTER_CONFIG, STATE_FILE}
+
+    def _restore_model(self, resume: Resume) -> None:
+        live, model = self._live(()), self._plain_model()
+        absent = (
+            *peft_weights.frozen_base(model, live.models["model",]),
+            *(getattr(model, "_keys_to_ignore_on_save", None) or ()),
+        )
+        resume.restore(live, resume.tree, left_out={f"model.{name}" for name in absent})
+
+    def _restore(self, resume: Resume, *keys: str) -> None:
+        resume.restore(self._live([key for key in keys if key in resume.tree]), resume.tree, modules=False)
+
+    def _live(self, keys: Sequence[str]) -> LiveState:
         trainer = self._trainer
-        entries = {"model": trainer.model_wrapped}
-        if with_optimizer:
-            entries |= keyed("optimizer", [trainer.optimizer]) | keyed("scheduler", [trainer.lr_scheduler])
-            entries |= keyed("scaler", [trainer.accelerator.scaler])
-        return entries
+        others = {
+            "optimizer": trainer.optimizer,
+            "scheduler": trainer.lr_scheduler,
+            "scaler": trainer.accelerator.scaler,
+        }
+        return LiveState(
+            {"model": trainer.model_wrapped} | {key: others[key] for key in keys if others[key] is not None}
+        )
 
-    def _is_peft(self) -> bool:
-        return hasattr(self._trainer.model, "peft_config")
-
-    def _frozen_base(self, live: LiveState, weights: dict[str, Any]) -> list[str]:
-        """As on stock, a PEFT checkpoint leaves out the base model's weights, which the script loads anyway."""
-        adapters = set(self._trainer.model.peft_config)
-        access = optimizer.access_to(self._trainer.optimizer)
-        groups = optimizer.named_groups(live.through_wrapper(access), live.names) if access else []
-        trained = {name for group in groups for _, parts in group for part in parts for name in part.names}
-        with live.models["model",].plain() as model:
-            parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-        return [
-            name
-            for name in parameters
-            if name in weights and name not in trained and adapters.isdisjoint(name.split("."))
-        ]
+    def _plain_model(self) -> Any:
+        return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
 
     def _needs_stock_weights(self) -> bool:
-        """The Hub wants them, an adapter's are small, and a subclass that saves in its own way reads them back."""
-        trainer, stock = self._trainer, sys.modules["transformers.trainer"].Trainer
-        customised = any(getattr(type(trainer), name) is not getattr(stock, name) for name in ("save_model", "_save"))
+        """The Hub wants them, an adapter's are small, and a subclass that saves or loads in its own way reads them."""
+        trainer, base = self._trainer, sys.modules["transformers.trainer"].Trainer
+        methods = ("save_model", "_save", "_load_from_checkpoint", "_load_best_model")
+        customised = any(getattr(type(trainer), name) is not getattr(base, name) for name in methods)
         sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-        return bool(trainer.args.push_to_hub or customised or (self._is_peft() and not sharded))
+        return bool(trainer.args.push_to_hub or customised or (peft_weights.is_peft(trainer.model) and not sharded))
+
+    def _has_callback_on_save(self) -> bool:
+        base = sys.modules["transformers.trainer"].TrainerCallback
+        return any(type(each).on_save is not base.on_save for each in self._trainer.callback_handler.callbacks)
 
     def _write_companions(self, folder: str, state_text: str) -> None:
         """The small files of a stock checkpoint, for people and for tools."""
-        trainer = self._trainer
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        if self._is_peft():
-            configs = [model.peft_config[model.active_adapter]]
+        trainer, model = self._trainer, self._plain_model()
+        if peft_weights.is_peft(model):
+            configs = [peft_weights.active_config(model)]
         else:
             configs = [getattr(model, "config", None), getattr(model, "generation_config", None)]
         for each in (*configs, trainer.processing_class):
@@ -212,4 +256,5 @@ def _series(folder: str) -> Series:
 
 
 def _is_stock(folder: Folder) -> bool:
-    return folder.size(STATE_FILE) is not None
+    names = [*folder.files(), *folder.folders()]
+    return STATE_FILE in names and any(re.fullmatch(_STOCK_WEIGHTS, name) for name in names)

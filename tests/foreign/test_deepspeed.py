@@ -73,9 +73,9 @@ def test_masters_frozen_weights_and_loss_scale_equal_the_live_engines(saves, nam
 
 def test_resumes_at_another_world_size_without_deepspeed(saves):
     def resume_all():
-        losses = [resume(saves / name, target, 3) for name in EXACT for target in ("fsdp2", "fsdp1-full")]
-        assert "deepspeed" not in sys.modules
-        return losses
+        # The ranks start with it loaded. From here on, importing any part of it fails.
+        sys.modules.update({name: None for name in sys.modules if name.partition(".")[0] == "deepspeed"})
+        return [resume(saves / name, target, 3) for name in EXACT for target in ("fsdp2", "fsdp1-full")]
 
     assert the_same(ranks.run(3, resume_all)) == [later_losses()] * 2 * len(EXACT)
 

@@ -251,25 +251,63 @@ def test_mistakes_raise_what_stock_raises(tmp_path):
     ranks.run(2, run)
 
 
-def test_keyword_arguments_reach_the_load(tmp_path):
+def test_keyword_arguments_reach_the_load_and_registered_objects_are_trusted_as_on_stock(tmp_path):
     def run():
         run, odd = enabled(), Remembers(time.gmtime(0))
         run.accelerator.register_for_checkpointing(odd)
-        run.accelerator.save_state(tmp_path)
+        with ranks.our_warnings() as said:
+            run.accelerator.save_state(tmp_path)
         run.model.module.register_buffer("added", torch.ones(1))
-        trusted = {"load_kwargs": {"weights_only": False}}
-        errors = (
-            ranks.error_of(run.accelerator.load_state, tmp_path),
-            ranks.error_of(run.accelerator.load_state, tmp_path, **trusted),
-        )
+        untrusted = ranks.error_of(run.accelerator.load_state, tmp_path, load_kwargs={"weights_only": True})
+        strict = ranks.error_of(run.accelerator.load_state, tmp_path)
         odd.value = None
-        run.accelerator.load_state(tmp_path, strict=False, **trusted)
-        return errors, odd.value
+        run.accelerator.load_state(tmp_path, strict=False)
+        return said, untrusted, strict, odd.value
 
-    (untrusted, strict), value = ranks.the_same(ranks.run(2, run))
+    said, untrusted, strict, value = ranks.the_same(ranks.run(2, run))
+    assert said == []
     assert "weights_only=False" in untrusted
     assert "model.added" in strict
     assert value == time.gmtime(0)
+
+
+def test_what_a_pre_hook_changes_is_saved(tmp_path):
+    def run():
+        accelerator, remembers = enabled().accelerator, Remembers("stale")
+        accelerator.register_for_checkpointing(remembers)
+        accelerator.register_save_state_pre_hook(lambda *_: setattr(remembers, "value", "set by the hook"))
+        accelerator.save_state(tmp_path)
+
+    ranks.run(1, run)
+    assert sharded_ckpt.read(tmp_path)["custom_0"] == {"value": "set by the hook"}
+
+
+def test_a_damaged_checkpoint_is_not_the_error_that_scripts_take_for_none(tmp_path):
+    def run():
+        accelerator = enabled().accelerator
+        accelerator.save_state(tmp_path)
+        (tmp_path / "sharded_ckpt.json").write_text("{")
+        with pytest.raises(sharded_ckpt.CheckpointError, match="damaged") as raised:
+            accelerator.load_state(tmp_path)
+        return isinstance(raised.value, ValueError | FileNotFoundError)
+
+    assert ranks.run(1, run) == [False]
+
+
+def test_a_folder_that_stock_and_we_both_save_to_never_gives_old_state_silently(tmp_path):
+    def run():
+        Run("ddp").accelerator.save_state(tmp_path, safe_serialization=False)
+        (tmp_path / "notes.txt").write_text("the user's own")
+        enabled().accelerator.save_state(tmp_path)
+        others = [name for name in names_in(tmp_path) if not name.startswith("sharded")]
+        Run("ddp").accelerator.save_state(tmp_path, safe_serialization=False)
+        with ranks.our_warnings() as said:
+            enabled().accelerator.load_state(tmp_path)
+        return others, said
+
+    ((others, said),) = ranks.run(1, run)
+    assert others == ["notes.txt"]
+    assert "also holds a stock checkpoint" in said[0]
 
 
 def test_an_accelerator_that_is_not_enabled_stays_stock(tmp_path):
@@ -345,6 +383,7 @@ def test_the_learning_rate_continues_at_another_world_size(tmp_path):
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
         horizon = 12 * (accelerator.num_processes if scaled else 6)
         _, optimizer, scheduler = accelerator.prepare(model, optimizer, SCHEDULES[kind](optimizer, horizon))
+        accelerator.register_for_checkpointing(scheduler)  # as many scripts do, though it is prepared
         if resume:
             accelerator.load_state(tmp_path / f"{kind}-{scaled}")
         found = [optimizer.param_groups[0]["lr"]]

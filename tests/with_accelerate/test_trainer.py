@@ -28,7 +28,18 @@ def switch_on():
 
 
 def train(
-    folder, layout="ddp", *, resume=None, stop_at=None, ours="1", dropout=0.0, lora=False, after=None, **arguments
+    folder,
+    layout="ddp",
+    *,
+    resume=None,
+    stop_at=None,
+    ours="1",
+    dropout=0.0,
+    lora=False,
+    after=None,
+    subclass=None,
+    prepare=None,
+    **arguments,
 ):
     """An ordinary script. Its global batch is the same twelve rows at any world size."""
     os.environ.update(SHARDED_CKPT=ours, ACCELERATE_USE_CPU="true", PYTHONWARNINGS="ignore")
@@ -52,6 +63,8 @@ def train(
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=19, n_positions=8, n_embd=8, n_layer=2, n_head=2, **dropouts)
     )
+    if prepare:
+        prepare(model)
     if lora:
         import peft
 
@@ -76,10 +89,12 @@ def train(
             metrics["eval_earliness"] = -state.global_step
 
     args = transformers.TrainingArguments(folder, use_cpu=layout != "zero3", optim="adamw_torch", **fixed, **settings)
-    trainer = transformers.Trainer(model, args, train_dataset=rows, eval_dataset=rows[:12], callbacks=[Stops()])
+    trainer = (subclass(transformers.Trainer) if subclass else transformers.Trainer)(
+        model, args, train_dataset=rows, eval_dataset=rows[:12], callbacks=[Stops()]
+    )
     trainer.train(resume_from_checkpoint=resume)
     found = type(trainer.model_wrapped).__name__, trainer.args.world_size
-    assert found == (WRAPPER_OF[layout], size), found
+    assert found == (WRAPPER_OF[layout], size) or size == 1, found
     return after(trainer) if after else [each["loss"] for each in trainer.state.log_history if "loss" in each]
 
 
@@ -149,3 +164,69 @@ def test_a_peft_checkpoint_holds_only_the_adapter(tmp_path):
     assert (tmp_path / "checkpoint-3/adapter_model.safetensors").is_file()
     resumed = ranks.run(3, train, tmp_path, "zero3", lora=True, resume=str(tmp_path / "checkpoint-3"))[0]
     assert resumed == pytest.approx(whole, rel=1e-4)
+
+
+def weights_of(trainer):
+    return dict(trainer.model.state_dict())
+
+
+def test_a_subclass_that_overrides_the_optimizers_saving_and_loading_keeps_its_weights_and_files(tmp_path):
+    def subclass(base):
+        class Own(base):
+            def _save_optimizer_and_scheduler(self, folder):
+                super()._save_optimizer_and_scheduler(folder)
+                torch.save(1, f"{folder}/own.pt")
+
+            def _load_optimizer_and_scheduler(self, folder):
+                """Wants a fresh optimizer."""
+
+        return Own
+
+    saved = ranks.run(1, train, tmp_path, subclass=subclass, stop_at=3, after=weights_of)[0]
+    assert (tmp_path / "checkpoint-3/own.pt").is_file()
+    assert not (tmp_path / "checkpoint-3/optimizer.pt").exists()
+    resumed = ranks.run(1, train, tmp_path, subclass=subclass, resume=True, learning_rate=0.0, after=weights_of)[0]
+    assert_identical(resumed, saved)
+
+
+def test_an_earlier_stock_run_in_the_same_folder_is_replaced_and_not_resumed(tmp_path):
+    def watching(base):
+        import transformers
+
+        class Uploads(transformers.TrainerCallback):
+            def on_save(self, args, state, control, **kwargs):
+                sharded_ckpt.verify(tmp_path / f"checkpoint-{state.global_step}")
+                assert (tmp_path / f"checkpoint-{state.global_step}/trainer_state.json").is_file()
+
+        return lambda *args, callbacks, **kwargs: base(*args, callbacks=[*callbacks, Uploads()], **kwargs)
+
+    ranks.run(1, train, tmp_path, ours="0", max_steps=9)
+    (tmp_path / "checkpoint-9/sharded-0123456789abcdef-claim-0").touch()  # a killed save does not hide it
+    assert ranks.run(
+        1,
+        train,
+        tmp_path,
+        resume=True,
+        stop_at=10,
+        max_steps=20,
+        save_strategy="no",
+        after=lambda t: t.state.global_step,
+    ) == [10]
+    ranks.run(1, train, tmp_path, ours="async_save=true", stop_at=6, subclass=watching)
+    assert not (tmp_path / "checkpoint-6/model.safetensors").exists()
+    ranks.run(1, train, tmp_path, resume=True, save_total_limit=2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-6", "checkpoint-7"]
+
+
+def test_an_adapter_added_in_place_resumes_with_the_embeddings_that_peft_keeps(tmp_path):
+    def prepare(model):
+        import peft
+
+        model.add_adapter(peft.LoraConfig(r=2, target_modules=["c_attn", "lm_head"], fan_in_fan_out=True))
+
+    saved = ranks.run(1, train, tmp_path, prepare=prepare, stop_at=3, after=weights_of)[0]
+    stored = sharded_ckpt.read(tmp_path / "checkpoint-3")["model"]
+    assert "lm_head.base_layer.weight" in stored
+    assert "transformer.wpe.weight" not in stored
+    resumed = ranks.run(1, train, tmp_path, prepare=prepare, resume=True, max_steps=3, after=weights_of)[0]
+    assert_identical({name: resumed[name] for name in stored}, {name: saved[name] for name in stored})
