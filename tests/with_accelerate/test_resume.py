@@ -1,5 +1,7 @@
 """`save_state` and `load_state` at another world size and under another mode."""
 
+import os
+
 import pytest
 
 import accelerate_ckpt
@@ -110,3 +112,15 @@ def test_state_crosses_between_accelerate_lightning_and_a_bare_loop(tmp_path):
     trainer.save_checkpoint(tmp_path / "lightning")
     results = ranks.run(2, load_and_train, tmp_path / "lightning", tmp_path / "again", "fsdp2", rename={"net.": ""})
     assert results[0][1] == LATER_LOSSES
+
+
+def test_resumes_from_deepspeeds_own_files_on_node_local_disks(tmp_path):
+    def save():
+        os.makedirs("stock/pytorch_model")  # DeepSpeed makes it on rank 0's node only
+        train_and_save("stock", "zero2", ours=False)
+
+    nodes = [tmp_path / f"node{rank}" for rank in range(3)]
+    ranks.run(2, save, cwds=nodes[:2])
+    assert [len(list(node.rglob("*_optim_states.pt"))) for node in nodes[:2]] == [1, 1]
+    results = ranks.run(3, load_and_train, "stock", "again", "fsdp2", cwds=nodes[::-1])
+    assert [losses for _, losses in results] == [LATER_LOSSES] * 3

@@ -58,7 +58,7 @@ def train(
         arguments |= {"accelerator_config": {"use_configured_state": True}}
         config = deepspeed_config(3, stage3_gather_16bit_weights_on_model_save=True)
         arguments |= {"deepspeed": config | {"train_micro_batch_size_per_gpu": "auto"}}
-    torch.manual_seed(0 if resume is None or lora else 1)
+    torch.manual_seed(0 if resume is None or lora or prepare else 1)
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=19, n_positions=8, n_embd=8, n_layer=2, n_head=2, **dropouts)
@@ -224,9 +224,8 @@ def test_an_adapter_added_in_place_resumes_with_the_embeddings_that_peft_keeps(t
 
         model.add_adapter(peft.LoraConfig(r=2, target_modules=["c_attn", "lm_head"], fan_in_fan_out=True))
 
-    saved = ranks.run(1, train, tmp_path, prepare=prepare, stop_at=3, after=weights_of)[0]
+    whole = ranks.run(1, train, tmp_path, prepare=prepare)
     stored = sharded_ckpt.read(tmp_path / "checkpoint-3")["model"]
     assert "lm_head.base_layer.weight" in stored
     assert "transformer.wpe.weight" not in stored
-    resumed = ranks.run(1, train, tmp_path, prepare=prepare, resume=True, max_steps=3, after=weights_of)[0]
-    assert_identical({name: resumed[name] for name in stored}, {name: saved[name] for name in stored})
+    assert ranks.run(1, train, tmp_path, prepare=prepare, resume=str(tmp_path / "checkpoint-3")) == whole

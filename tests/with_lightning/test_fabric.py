@@ -128,3 +128,11 @@ def test_plain_tensors_are_replaced_as_on_stock(tmp_path):
     state = {"loss": torch.tensor(0), "history": [torch.empty(0)]}
     fabric.load(tmp_path, state)
     assert_identical(state, saved)
+
+
+def test_a_background_save_is_of_the_moment_of_the_call(tmp_path):
+    fabric, model = Fabric(accelerator="cpu", plugins=[ShardedCheckpointIO(async_save=True)]), Net()
+    fabric.save(tmp_path, {"model": model})
+    model.gate.bias.data.add_(1)
+    fabric.load(tmp_path, {"model": model})
+    assert_identical(dict(model.state_dict()), dict(Net().state_dict()))

@@ -1,7 +1,9 @@
 """A Trainer resumes at another world size and under another strategy, by each of the ways in."""
 
 import json
+import os
 
+import fsspec
 import lightning.pytorch as pl
 import pytest
 
@@ -193,3 +195,43 @@ def test_state_crosses_between_lightning_and_a_bare_loop(tmp_path):
     trainer = trainer_for("single", plugins=[ShardedCheckpointIO(rename={"": "net."})], max_steps=4)
     trainer.fit(task, ckpt_path=tmp_path / "bare")
     assert task.losses == LATER_LOSSES
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "disks"), [("fsdp2", "ddp", 1), ("fsdp1", "fsdp2", 1), ("zero2", "fsdp2", 2)]
+)
+def test_resumes_from_what_a_stock_strategy_saved(tmp_path, source, target, disks):
+    """DeepSpeed's own folder is spread over two nodes' disks, which come back in the other order."""
+
+    def save():
+        strategy = strategy_for(source)
+        if source == "fsdp1":
+            strategy._state_dict_type = "sharded"
+        if source == "zero2":
+            strategy.config["checkpoint"] = {"use_node_local_storage": True}
+            os.makedirs("stock/checkpoint")
+        trainer = trainer_for(source, strategy=strategy, max_steps=3)
+        trainer.fit(task_for(source))
+        trainer.save_checkpoint("stock")
+
+    nodes = [tmp_path / f"node{rank % disks}" for rank in range(2)]
+    ranks.run(2, save, cwds=nodes)
+    assert not list(tmp_path.rglob("sharded_ckpt.json"))
+    results = ranks.run(3, resume, "stock", "again", target, 3, cwds=[tmp_path / "new", *nodes[::-1]])
+    assert [losses for _, losses in results] == [LATER_LOSSES] * 3
+
+
+def test_a_url_works_for_saving_rotating_and_resuming():
+    def fit(steps, path):
+        task, callback = (
+            Task(seed=int(path is not None)),
+            pl.callbacks.ModelCheckpoint("memory://run", "{step}", save_last=True),
+        )
+        trainer_for(
+            "single", plugins=[ShardedCheckpointIO(async_save=True)], max_steps=steps, callbacks=[callback]
+        ).fit(task, ckpt_path=path)
+        return task.losses, sorted(fsspec.filesystem("memory").ls("/run", detail=False))
+
+    (((_, names), (losses, _)),) = ranks.run(1, lambda: (fit(3, None), fit(7, "last")), init=False)
+    assert names == ["/run/last.ckpt", "/run/step=3.ckpt"]
+    assert losses == LATER_LOSSES
