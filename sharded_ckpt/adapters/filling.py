@@ -91,9 +91,6 @@ class Filling:
         self.findings.missing += [dotted((*path, name)) for name in missing]
         self.findings.unexpected[path[0]] += [dotted((*path, name)) for name in unexpected]
 
-    def is_claimed(self, live: torch.Tensor) -> bool:
-        return identity(live) in self._claims
-
     def fill(self, path: Path, live: torch.Tensor, saved: Any, *, trained: bool = False) -> None:
         """Load in place. A `trained` tensor, unlike a buffer, cannot make do with another rank's value."""
         try:

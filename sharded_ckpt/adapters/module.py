@@ -149,6 +149,7 @@ def _hollow_copy(module: nn.Module) -> nn.Module:
     clone = object.__new__(type(module))
     vars(clone).update(vars(module))
     vars(clone).update(
+        set_extra_state=lambda state: None,  # it would write to attributes that the copy shares
         _parameters={name: hollow(each) for name, each in module._parameters.items()},
         _buffers={name: hollow(each) for name, each in module._buffers.items()},
         _modules={name: None if child is None else _hollow_copy(child) for name, child in module._modules.items()},

@@ -106,14 +106,25 @@ def _same_containers(optimizer: Any) -> Iterator[None]:
     state, listed = optimizer.state, optimizer.param_groups
     groups = list(listed)
     yield
-    for held, loaded in (*zip(groups, optimizer.param_groups, strict=True), (state, optimizer.state)):
+    new_state, new_list = optimizer.state, optimizer.param_groups
+    for held, loaded in (*zip(groups, new_list, strict=True), (state, new_state)):
         if held is not loaded:
             held.clear()
             held.update(loaded)
     listed[:] = groups
-    vars(optimizer).update(
-        {key: held for key, held in (("state", state), ("param_groups", listed)) if key in vars(optimizer)}
-    )
+    # A wrapper such as Lookahead has just given the new ones to the optimizer inside it too.
+    for each in _with_inner_optimizers(optimizer, []):
+        for key, held, loaded in (("state", state, new_state), ("param_groups", listed, new_list)):
+            if vars(each).get(key) is loaded:
+                vars(each)[key] = held
+
+
+def _with_inner_optimizers(optimizer: Any, found: list[Any]) -> list[Any]:
+    found.append(optimizer)
+    for inner in vars(optimizer).values():
+        if isinstance(inner, torch.optim.Optimizer) and all(inner is not each for each in found):
+            _with_inner_optimizers(inner, found)
+    return found
 
 
 def _with_true_steps(group: list[State]) -> list[State]:

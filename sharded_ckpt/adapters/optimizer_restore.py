@@ -29,7 +29,9 @@ class OptimizerRestore:
     def __init__(self, path: Path, weights: Sequence[Mapping[str, Any]], filling: Filling) -> None:
         self._path = path
         self._filling = filling
-        self._weights = {name: saved for each in weights for name, saved in each.items() if is_saved_tensor(saved)}
+        self._weights = {
+            name: saved for each in reversed(weights) for name, saved in each.items() if is_saved_tensor(saved)
+        }
         self._ties: dict[int, list[str]] = {}
         for name, saved in self._weights.items():
             self._ties.setdefault(id(saved), []).append(name)
@@ -55,7 +57,8 @@ class OptimizerRestore:
 
         live = access.contents()
         existing = iter(live.states)
-        states, settings, order, found, missing = [], [], [], set(), []
+        order: list[int | None] = []
+        states, settings, found, missing = [], [], set(), []
         for group, live_settings in zip(named_groups(access, names), live.groups, strict=True):
             sources = []
             for tensor, parts in group:
@@ -67,6 +70,8 @@ class OptimizerRestore:
                 current = next(existing)
                 kept_here = access.keeps_state_for(tensor)
                 states.append(self._build(tensor, parts, keys, current, live_settings) if kept_here else {})
+            if not group and len(saved_groups) == len(live.groups) and not saved_groups[len(order)]["params"]:
+                sources = [len(order)]  # an empty group has only its position to go by
             order.append(sources[0] if sources else None)
             settings.append(self._settings(live_settings, [saved_groups[n] for n in dict.fromkeys(sources)]))
         rates = filling.rename_keys(path, stored.get(torchrec_state.TABLE_RATES, {}))
@@ -130,6 +135,8 @@ class OptimizerRestore:
         saved = [self._state.get(key) or {} for key in keys]
         path = (*self._path, "state", parts[0].names[0])
         state: State = {}
+        if self._is_another_ranks(keys[0], saved[0]):
+            return state
         if torchrec_state.is_from_a_kernel(saved[0]) and tensor.numel():
             state, saved[0] = torchrec_state.for_torch(
                 path, parts[0].parameter, saved[0], current, group, self._filling
@@ -147,6 +154,11 @@ class OptimizerRestore:
             else:
                 state[key] = self._copy(value)
         return state
+
+    def _is_another_ranks(self, name: str | None, saved: State) -> bool:
+        """An expert that has had no gradient has no state, though the same name has some on other ranks."""
+        per_rank = getattr(self._weights.get(name or ""), "per_rank", False)
+        return per_rank and any(getattr(value, "elsewhere", False) for value in saved.values())
 
     def _build_flat(self, flat: torch.Tensor, parts: list[Named], saved: list[State], current: State) -> State:
         state: State = {}

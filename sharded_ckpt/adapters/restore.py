@@ -16,10 +16,8 @@ from sharded_ckpt.adapters.optimizer_restore import OptimizerRestore
 from sharded_ckpt.adapters.state import LiveState, children, stateful
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
 from sharded_ckpt.adapters.torchrec_optimizer import KeyedAccess
-from sharded_ckpt.planning.writes import Path
-
-# A small tensor in an object's state may be a constant that others share, so only large ones are loaded in place.
-_IN_PLACE_BYTES = 2**16
+from sharded_ckpt.formats.stored import map_leaves
+from sharded_ckpt.planning.writes import Path, dotted
 
 
 class Restore:
@@ -48,7 +46,10 @@ class Restore:
                 stored = others.pop(path)
                 if modules:
                     module.restore(model, path, stored, self._filling)
-                weights += [self._filling.rename_keys(path, stored)] if isinstance(stored, Mapping) else []
+                if isinstance(stored, Mapping):
+                    named = self._filling.rename_keys(path, stored)
+                    # An optimizer that spans several modules knows their parameters by these longer names.
+                    weights += [named, {dotted((*path, name)): each for name, each in named.items()}]
         accesses = {path: each for path in others if (each := optimizer.access_to(self._live.objects[path]))}
         entries = {path: others.pop(path) for path in accesses}
         if any(isinstance(each, KeyedAccess) for each in accesses.values()):
@@ -59,7 +60,9 @@ class Restore:
                 self._filling.findings.notes += lost_schedule(self._live.through_wrapper(access), entries[path])
         for path, stored in others.items():
             target = stateful(self._live.objects[path])
-            loaded = self._rebuild(path, target.state_dict(), self.in_live_group_order(target, stored))
+            # Asked only for its tensors' layouts, since a new object's `state_dict` may fail or start work.
+            live = target.state_dict() if _has_tensors(stored) else None
+            loaded = self._rebuild(path, live, self.in_live_group_order(target, stored))
             self._filling.after.append(functools.partial(target.load_state_dict, loaded))
 
     def plan_optimizer(self, path: Path, access: Any, stored: Any, weights: list[Mapping[str, Any]]) -> None:
@@ -113,8 +116,9 @@ class Restore:
                 path, f"is a {type(live).__name__} here, but a {kind} in the checkpoint. Check the key."
             )
             return
-        saved = self._filling.rename_keys(path, dict(items))
-        keys = dict(children(live) or ())
+        saved, keys = dict(items), dict(children(live) or ())
+        if not keys.keys() <= saved.keys():  # `rename` is for names, not for the keys that lead to a module
+            saved = dict(self._filling.rename_keys(path, saved))
         self._filling.compare_names(path, [k for k in keys if k not in saved], [k for k in saved if k not in keys])
         for key in keys:
             if key in saved:
@@ -128,7 +132,8 @@ class Restore:
     def _rebuild(self, path: Path, live: Any, stored: Any) -> Any:
         """The argument for an object's `load_state_dict`: the stored structure, on the live tensors' layout."""
         if is_saved_tensor(stored) and is_dense(live):
-            if is_sharded(live) or self._fits_in_place(live, stored):
+            # A plain tensor is not filled in place: the object may clear its own first, or share it with a model.
+            if is_sharded(live):
                 self._filling.fill(path, live, stored)
                 return live
             return self._filling.fresh(stored, "cpu" if live.is_meta else live.device)
@@ -144,9 +149,11 @@ class Restore:
             vars(rebuilt).update(vars(stored))
         return rebuilt
 
-    def _fits_in_place(self, live: torch.Tensor, stored: Any) -> bool:
-        alike = live.shape == stored.shape and live.dtype == stored.dtype and live.is_contiguous() and not live.is_meta
-        return alike and live.nbytes >= _IN_PLACE_BYTES and not self._filling.is_claimed(live)
+
+def _has_tensors(stored: Any) -> bool:
+    found: list[bool] = []
+    map_leaves(stored, lambda leaf: found.append(is_saved_tensor(leaf)))
+    return any(found)
 
 
 def _assign(root: Any, path: Path, value: Any) -> None:

@@ -12,6 +12,10 @@ from sharded_ckpt.adapters.model import Model
 from sharded_ckpt.adapters.shards import peers_of
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 
+# DDP makes frozen parameters equal only at the start. Small ones, such as codebooks, are often updated by hand, and
+# are compared; comparing a whole frozen base model would slow every save.
+_MAX_COMPARED_BYTES = 16 * 2**20
+
 
 def _peel_ddp(ddp: Any, model: Model) -> nn.Module:
     # Under post-local SGD the ranks' weights differ between averagings.
@@ -22,7 +26,8 @@ def _peel_ddp(ddp: Any, model: Model) -> nn.Module:
         id(each) for name, each in named if name in ddp.parameters_to_ignore or f".{name}" in ddp.parameters_to_ignore
     }
     for _, parameter in () if drifts else named:
-        if id(parameter) not in ignored and is_dense(parameter) and not is_sharded(parameter):
+        synchronised = id(parameter) not in ignored and is_dense(parameter) and not is_sharded(parameter)
+        if synchronised and (parameter.requires_grad or parameter.nbytes > _MAX_COMPARED_BYTES):
             model.replicas[identity(parameter)] = peers_of(ddp.process_group)
     inner: nn.Module = ddp.module
     return inner

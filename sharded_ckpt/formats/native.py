@@ -93,7 +93,8 @@ class _TreeBuilder:
         numbers = self._at.get(path)
         if not numbers:
             raise manifest.damaged(self._source.where, f"it has no entry for {dotted(path)}")
-        if len(numbers) > 1 and any(self._entries[number].kind in ("union", "module") for number in numbers):
+        merged = len(numbers) > 1 and any(self._entries[number].kind in ("union", "module") for number in numbers)
+        if merged and not self._same_size:
             # A rank with no shard of anything in a dict saved it as an empty one.
             numbers = [number for number in numbers if bytes(self._entries[number].value) != b'{"dict":{}}']
         if not self._varies(numbers):
@@ -161,6 +162,8 @@ class _TreeBuilder:
             tensor = self._tensors[number, version] = self._source.tensor(number, version)
             tensor.per_rank = self._varies(self._at[self._entries[number].path])
             tensor.borrowed = borrowed
+            layout = self._entries[number].layout
+            tensor.elsewhere = self._same_size and self._version_of(self._view.rank, layout) != version
         return self._tensors[number, version]
 
     def _tie_target(self, entry: Entry) -> Path:

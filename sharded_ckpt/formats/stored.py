@@ -25,6 +25,7 @@ class StoredTensor:
     order: int = 0  # sorts tensors as they lie in a file
     per_rank: bool = False  # the ranks that saved had different values here
     borrowed: bool = False  # and this is another rank's, because the loading rank has none of its own
+    elsewhere: bool = False  # at the saved world size, only other ranks had it
 
     def address(self, piece: int) -> Hashable:
         return self.addresses if isinstance(self.addresses, str) else self.addresses[piece]

@@ -45,7 +45,7 @@ def take_inventory(flat: Flattened, team: Team, options: Options) -> tuple[Inven
             continue
         key = (shards.shape, shards.boxes, id(shards.peers))
         if key not in by_identity:
-            peers = in_team(shards.peers) if shards.boxes or shards.peers else None
+            peers = in_team(shards.peers)
             by_identity[key] = holdings.setdefault(Holding(shards.boxes, peers), len(holdings)), peers is not None
         holding_of[index], needs_proof = by_identity[key]
         if needs_proof:
