@@ -1,9 +1,13 @@
 """Sharded, reshardable checkpoints for Accelerate and transformers.Trainer: `enable(accelerator)`."""
 
 # `accelerate launch` imports this package to read its config file, so nothing heavy is imported until it is used.
+import importlib.util
 from typing import Any
 
 __all__ = ["enable"]
+
+if importlib.util.find_spec("accelerate") is None:
+    raise ImportError("accelerate_ckpt needs Accelerate. Install it with: pip install 'sharded-ckpt[accelerate]'")
 
 
 def enable(accelerator: Any, **options: Any) -> None:
@@ -11,12 +15,6 @@ def enable(accelerator: Any, **options: Any) -> None:
 
     Options that are not given come from the config file, then from `SHARDED_CKPT`, then from docs/engine.md.
     """
-    try:
-        import accelerate  # noqa: F401
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            "accelerate_ckpt needs Accelerate. Install it with: pip install 'sharded-ckpt[accelerate]'"
-        ) from error
     from accelerate_ckpt.switching import switch_on
 
     switch_on(accelerator, options)

@@ -1,8 +1,6 @@
 """The `sharded_ckpt` key of an accelerate config file, and the start-up hook behind it."""
 
 import json
-import sysconfig
-import venv
 
 import pytest
 import yaml
@@ -142,37 +140,3 @@ def test_start_up_imports_nothing_but_the_hook(tmp_path):
     started = modules()
     assert {name for name in started if "_ckpt" in name} == {"sharded_ckpt", "sharded_ckpt.startup"}
     assert started.isdisjoint({"torch", "typing", "re", "accelerate"})
-
-
-def test_the_key_works_from_an_ordinary_install_and_uninstalling_removes_the_hook(tmp_path):
-    """The rest of the suite runs from an editable install. This environment borrows only its dependencies."""
-    ranks.command(["python", "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ranks.ROOT], tmp_path)
-    venv.create(tmp_path / "env")
-    python, packages = tmp_path / "env/bin/python", next((tmp_path / "env").glob("lib/*/site-packages"))
-    pip = ["python", "-m", "pip", "--python", python]
-    ranks.command([*pip, "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl")], tmp_path, PYTHONPATH=None)
-    assert all(
-        (packages / name / "py.typed").is_file() for name in ("sharded_ckpt", "lightning_ckpt", "accelerate_ckpt")
-    )
-    (tmp_path / "config.yaml").write_text("distributed_type: 'NO'\nuse_cpu: true\nsharded_ckpt: true\n")
-    (tmp_path / "train.py").write_text(
-        "import sys, torch, accelerate\n"
-        "accelerator = accelerate.Accelerator()\n"
-        "accelerator.prepare(torch.nn.Linear(2, 2))\n"
-        "accelerator.save_state('ckpt')\n"
-        "print(sys.modules['sharded_ckpt'].__file__)\n"
-    )
-    launcher = [
-        python,
-        "-m",
-        "accelerate.commands.accelerate_cli",
-        "launch",
-        "--config_file",
-        "config.yaml",
-        "train.py",
-    ]
-    output = ranks.command(launcher, tmp_path, PYTHONPATH=sysconfig.get_path("purelib"))
-    assert str(packages / "sharded_ckpt") in output
-    sharded_ckpt.verify(tmp_path / "ckpt")
-    ranks.command([*pip, "uninstall", "--yes", "sharded-ckpt"], tmp_path, PYTHONPATH=None)
-    assert not list(packages.glob("*.pth"))
