@@ -44,6 +44,12 @@ def status_mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
 
 
+def reset_peak_mib() -> float:
+    """Lowers the kernel's high-water mark to what is resident now, and returns that."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return status_mib("VmRSS")
+
+
 def measure(call: Callable[..., Any], path: str, shapes: Shapes, dim: int, options: dict[str, Any]) -> float:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     blocks = [own_block(number, shape, dim) for number, shape in enumerate(shapes)]
@@ -53,8 +59,7 @@ def measure(call: Callable[..., Any], path: str, shapes: Shapes, dim: int, optio
         )
         for number, (own, shape) in enumerate(zip(blocks, shapes, strict=True))
     }
-    Path("/proc/self/clear_refs").write_text("5")
-    resident = status_mib("VmRSS")
+    resident = reset_peak_mib()
     call(path, {"model": weights}, **options)
     rise = status_mib("VmHWM") - resident
     assert all(torch.equal(own, own_block(number, shapes[number], dim)) for number, own in enumerate(blocks))

@@ -1,0 +1,126 @@
+"""The engine on a local disk, beside DCP, torchsnapshot and the limit."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import tables
+from benchmarks.contenders import (
+    HAS_TORCHSNAPSHOT,
+    Bare,
+    Contender,
+    Dcp,
+    Ours,
+    Torchsnapshot,
+    load_with_torch_broadcast,
+)
+from benchmarks.places import Place, evict, warm
+from benchmarks.settings import Settings
+from benchmarks.states import CASES, RANKS, Shapes, State, shapes_of, whole_tensors
+from benchmarks.tables import Target
+from benchmarks.timing import LIMIT, OURS, SNAPSHOT, Row, from_all_ranks, interleave, on_ranks
+from benchmarks.trials import Call, Entrant, restoring
+
+__all__ = ["CASES", "measure", "report"]
+
+SAVE, PAUSE, WARM, COLD = "Durable save", "Pause of a background save", "Load, warm cache", "Load, cold cache"
+COLUMNS, RANK0 = "Load, rows to columns", "`torch.save` file through rank 0"
+DCP, DCP_THREADED, BROADCAST = "DCP", "DCP, 2 threads", "torch's broadcast"
+
+# Times faster than DCP on `large` and on `many`, and the most times the limit on `large`.
+_TARGETS = {
+    SAVE: (1.7, 10, 1.25),
+    PAUSE: (2, 20, 1.3),
+    WARM: (2.5, 10, 1.5),
+    COLUMNS: (1.7, 10, None),
+    RANK0: (3, 10, None),
+    COLD: (None, None, None),
+}
+# On `many` the peers' loads are bound by Python, so these would take minutes to repeat what the warm load shows.
+_LEFT_OUT_OF_MANY = {(COLD, DCP), (COLD, SNAPSHOT), (COLUMNS, SNAPSHOT)}
+
+
+def measure(case: str, settings: Settings) -> dict[str, Any]:
+    return on_ranks(RANKS, _measure, case, settings)
+
+
+def _measure(case: str, settings: Settings) -> dict[str, Any]:
+    shapes, rows = shapes_of(case, settings.smoke), {}
+    state = State(shapes, dim=0)
+    contenders: dict[str, Contender] = {OURS: Ours(), LIMIT: Bare(state)}
+    if settings.peers:
+        contenders |= {DCP: Dcp(1), DCP_THREADED: Dcp(2)} | ({SNAPSHOT: Torchsnapshot()} if HAS_TORCHSNAPSHOT else {})
+    entrants = {name: Entrant(each, Place(settings.folder / name)) for name, each in contenders.items()}
+
+    def race(row: str, trial: Callable[..., AbstractContextManager[Call]], *args: Any) -> None:
+        names = [name for name in entrants if case != "many" or (row, name) not in _LEFT_OUT_OF_MANY]
+        rows[row] = interleave({name: partial(trial, entrants[name], *args) for name in names}, settings.rounds)
+
+    def retire(names: Iterable[str]) -> None:
+        for name in [name for name in entrants if name in names]:
+            entrants.pop(name).place.clear()
+
+    race(SAVE, Entrant.saving, state)
+    retire([DCP_THREADED])  # its threads only write
+    race(COLD, Entrant.loading, state, evict)
+    race(PAUSE, Entrant.pausing, state)
+    with entrants[LIMIT].saving(state) as save:  # the bare copy wrote nothing
+        save()
+    race(WARM, Entrant.loading, state, warm)  # also checks what the background saves wrote
+
+    retire([LIMIT])
+    columns = State(shapes, dim=1)
+    if SNAPSHOT in entrants and case != "many":
+        entrants[SNAPSHOT].contender = Torchsnapshot(resharding=True)
+        with entrants[SNAPSHOT].saving(state) as save:
+            save()
+    race(COLUMNS, Entrant.loading, columns, warm)
+    retire(contenders)
+
+    rows[RANK0] = _through_rank0(shapes, state, settings)
+    needed = {
+        row: from_all_ranks((columns if row == COLUMNS else state).nbytes) for row in (WARM, COLUMNS, RANK0, COLD)
+    }
+    return {"rows": {row: rows[row] for row in _TARGETS}, "needed_bytes": needed}
+
+
+def _through_rank0(shapes: Shapes, state: State, settings: Settings) -> Row:
+    path = str(settings.folder / "whole.pt")
+    if dist.get_rank() == 0:
+        torch.save({"model": dict(whole_tensors(shapes))}, path)
+    evict(path)  # so that it is not written back during a load
+    warm(path)
+    loads = {OURS: Ours(read_from="rank0").load} | ({BROADCAST: load_with_torch_broadcast} if settings.peers else {})
+    return interleave({name: partial(restoring, load, path, state, 0) for name, load in loads.items()}, settings.rounds)
+
+
+def report(results: dict[str, Any]) -> str:
+    parts = []
+    for case, result in results.items():
+        targets = {
+            row: Target(large, limit) if case == "large" else Target(many)
+            for row, (large, many, limit) in _TARGETS.items()
+        }
+        parts.append(tables.against_peers(f"`{case}`", result["rows"], targets))
+    return "\n\n".join([*parts, _bytes_read(results), tables.peak_memory(results)])
+
+
+def _bytes_read(results: dict[str, Any]) -> str:
+    def cell(result: dict[str, Any], row: str) -> str:
+        read, needed = (
+            result["rows"][row][OURS]["disk_bytes" if row == COLD else "read_bytes"],
+            result["needed_bytes"][row],
+        )
+        if sum(read) < sum(needed):
+            return "not all counted"  # mapped, or on a file system with no device
+        by_rank = " / ".join(f"{got / need:.2f}" for got, need in zip(read, needed, strict=True))
+        return f"{by_rank} ({sum(read) / sum(needed):.2f})"
+
+    lines = [[row, *(cell(result, row) for result in results.values())] for row in (WARM, COLUMNS, RANK0, COLD)]
+    return tables.markdown(
+        ["Bytes read over bytes needed, by rank (in all)", *(f"`{case}`" for case in results)], lines
+    )

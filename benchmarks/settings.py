@@ -1,0 +1,12 @@
+"""What the command line chose."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path  # empty, on the disk to measure
+    rounds: int
+    smoke: bool
+    peers: bool
