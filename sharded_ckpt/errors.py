@@ -1,4 +1,4 @@
-"""The one exception we raise, and the wording that messages share."""
+"""The exceptions we raise, and the wording that messages share."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -6,6 +6,10 @@ from itertools import groupby
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, loaded, read or removed. The message gives the cause and the fix."""
+
+
+class Damaged(CheckpointError):
+    """The checkpoint is there but broken or incomplete, as opposed to a wrong path or something we do not read."""
 
 
 def explain(error: BaseException) -> str:

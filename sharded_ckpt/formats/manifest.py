@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 import xxhash
 
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.errors import CheckpointError, Damaged
 from sharded_ckpt.memory import DTYPES
 from sharded_ckpt.storage.base import Folder
 
@@ -131,8 +131,8 @@ def decode(data: bytes, where: str) -> Manifest:
     return manifest
 
 
-def damaged(where: str, cause: str) -> CheckpointError:
-    return CheckpointError(f"{where} is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint.")
+def damaged(where: str, cause: str) -> Damaged:
+    return Damaged(f"{where} is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint.")
 
 
 def read_bytes(folder: Folder) -> bytes | None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sharded_ckpt.errors import CheckpointError, explain, some
+from sharded_ckpt.errors import CheckpointError, Damaged, explain, some
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.formats.foreign import detect
 from sharded_ckpt.formats.foreign.spans import Unusable
@@ -16,7 +16,7 @@ from sharded_ckpt.formats.stored import Source
 from sharded_ckpt.notices import warn
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.assembly import agree_on_path
-from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.ranks.team import SharedDamage, SharedFailure, Team
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
 
@@ -64,7 +64,7 @@ def find(team: Team, path: PathLike, options: Options) -> Checkpoint:
         return Checkpoint(agreed, found, folders)
     foreign = None if found.kind is None else _find_foreign(team, agreed, folders, found.kind, options)
     if foreign is None:
-        raise SharedFailure(found.problem)
+        raise (SharedDamage if found.begun else SharedFailure)(found.problem)
     if found.begun and team.rank == 0:
         warn(f"A save to {agreed} stopped before it was complete, so the other tool's checkpoint there is used.")
     return foreign
@@ -88,7 +88,7 @@ def _find_foreign(team: Team, path: str, folders: Sequence[Folder], kind: str, o
     try:
         return attempt(folders[0] if folders else None)
     except Unusable as error:
-        failure = SharedFailure(str(error))
+        failure = (SharedDamage if isinstance(error, Damaged) else SharedFailure)(str(error))
     # Nothing marks another tool's files as one save's, so the ranks' own paths are only a last resort.
     if kind == "folder" and team.decide(len(folders) > 1, any):
         with suppress(Unusable):
@@ -124,7 +124,7 @@ def _look(folder: Folder) -> tuple[NativeSource | None, _Sighting]:
     except manifest.NewerFormat as error:
         raise SharedFailure(str(error)) from None
     except (OSError, CheckpointError) as error:
-        return None, _Sighting(damage=explain(error))
+        return None, _Sighting(damage=explain(error), begun=isinstance(error, Damaged))
     return source, _Sighting((source.manifest.order, source.manifest.save_id))
 
 
@@ -139,10 +139,10 @@ def _choose(path: str, sightings: list[_Sighting]) -> _Choice | _Absence:
             warn(f"Using another rank's copy of the manifest. {damage}")
         saves = sorted(holder_of, reverse=True)
         return _Choice(saves, [holder_of[save] for save in saves], all(each.save == saves[0] for each in sightings))
-    if damage:
-        return _Absence(damage)
-    kind = next((each.kind for each in sightings if each.kind != "missing"), None)
     begun = any(each.begun for each in sightings)
+    if damage:
+        return _Absence(damage, begun=begun)
+    kind = next((each.kind for each in sightings if each.kind != "missing"), None)
     if begun:
         problem = (
             f"{path} is an incomplete checkpoint: its save stopped before {manifest.MANIFEST} was written. "

@@ -115,7 +115,7 @@ def _pieces_by_file(
         verdict.tensors += sum(entry.kind == "tensor" for entry in source.manifest.entries)
     else:
         tensors, unreadable = source.inventory()
-        verdict.damage += unreadable
+        verdict.damage += map(str, unreadable)
         proper = [each for each in tensors if each.boxes and not isinstance(each.address(0), Enclosed)]
         verdict.tensors += len(proper)
         verdict.without_checksum += sum(not _has_crc(each) for each in proper)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-from sharded_ckpt.errors import CheckpointError, explain
+from sharded_ckpt.errors import CheckpointError, Damaged, explain
 from sharded_ckpt.progress import Progress
 
 T = TypeVar("T")
@@ -22,6 +22,10 @@ _PROGRESS_TICK_SECONDS = 0.2
 
 class SharedFailure(CheckpointError):
     """An error that is nobody's fault in particular, or whose message names the ranks already."""
+
+
+class SharedDamage(SharedFailure, Damaged):
+    pass
 
 
 class Team:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.errors import Damaged
 from sharded_ckpt.storage.base import Folder
 
 # One sync of a huge file would look like a stalled rank, so it is synced along the way.
@@ -28,7 +28,7 @@ class _Reader:
             while len(buffer):
                 count = os.preadv(self._descriptor, [buffer], offset)
                 if count == 0:
-                    raise CheckpointError(f"{self._path} is truncated at byte {offset}. Restore it from a copy.")
+                    raise Damaged(f"{self._path} is truncated at byte {offset}. Restore it from a copy.")
                 buffer, offset = buffer[count:], offset + count
 
     def window(self, start: int, stop: int) -> "_Reader":

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import fsspec
 
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.errors import CheckpointError, Damaged
 from sharded_ckpt.storage.base import Folder, Writer
 
 SMALLEST_PART = 5 * 2**20  # object stores refuse smaller parts of a multipart upload
@@ -41,7 +41,7 @@ class _Reader:
     def window(self, start: int, stop: int) -> _Window:
         data = self._fetch(start, stop) if stop > start else b""
         if len(data) != stop - start:
-            raise CheckpointError(f"{self._url} is truncated at byte {start + len(data)}. Restore it from a copy.")
+            raise Damaged(f"{self._url} is truncated at byte {start + len(data)}. Restore it from a copy.")
         return _Window(data, start)
 
     def close(self) -> None:

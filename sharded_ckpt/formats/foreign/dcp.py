@@ -15,7 +15,7 @@ from sharded_ckpt.formats.foreign.objects import Builder
 from sharded_ckpt.formats.foreign.pickles import Parser
 from sharded_ckpt.formats.foreign.pieces import Assembler, Piece
 from sharded_ckpt.formats.foreign.source import Embedded, ForeignSource, keyed_source, weights_source
-from sharded_ckpt.formats.foreign.spans import MAX_DEPTH, Span, Unusable, count, counts, inside, parsing
+from sharded_ckpt.formats.foreign.spans import MAX_DEPTH, Faulty, Span, Unusable, count, counts, inside, parsing
 from sharded_ckpt.formats.foreign.survey import Survey
 from sharded_ckpt.formats.stored import FileFacts
 from sharded_ckpt.planning.boxes import Box
@@ -47,7 +47,7 @@ def describe(survey: Survey) -> ForeignSource | None:
 
 def read_tree(survey: Survey, prefix: str) -> dict[str, Any]:
     if survey.find([prefix + _METADATA], shards=True):
-        raise Unusable(
+        raise Faulty(
             f"{survey.where(prefix)} is an incomplete checkpoint: no rank can see its {_METADATA}, which DCP writes "
             "last, and not at all with use_collectives=False. Bring back the disk that has it, or use an earlier one."
         )

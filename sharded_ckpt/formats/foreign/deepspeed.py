@@ -12,7 +12,7 @@ from sharded_ckpt.formats.foreign import names, torch_save
 from sharded_ckpt.formats.foreign.addresses import Raw
 from sharded_ckpt.formats.foreign.pickles import Call
 from sharded_ckpt.formats.foreign.source import Broken, ForeignSource, or_broken
-from sharded_ckpt.formats.foreign.spans import Span, Unusable, count, counts, damaged, inside, parsing
+from sharded_ckpt.formats.foreign.spans import Faulty, Span, Unusable, count, counts, damaged, inside, parsing
 from sharded_ckpt.formats.foreign.survey import Survey
 from sharded_ckpt.formats.foreign.zero_partitions import Cutter, Placement, each_divided, end_to_end
 from sharded_ckpt.formats.stored import StoredTensor
@@ -55,7 +55,7 @@ def find_tag(survey: Survey) -> str | None:
     if _LATEST in listing.files:
         (tag,) = survey.read_all([_LATEST], _parse_latest, shards=True)
         if not holds_states(survey, f"{tag}/"):
-            raise Unusable(
+            raise Faulty(
                 f"{survey.where(_LATEST)} names {tag}, but no rank can see DeepSpeed's files in a folder of that name. "
                 "Bring back the disk that has them, or pass the folder of another save."
             )
@@ -64,7 +64,7 @@ def find_tag(survey: Survey) -> str | None:
     if not tags or not holds_states(survey, f"{tags[0]}/"):
         return None
     if len(tags) > 1:
-        raise Unusable(
+        raise Faulty(
             f"no rank can see {survey.where(_LATEST)}, which says which of {some(tags)} to load. "
             "Bring back the disk that has it, or pass one of those folders."
         )
@@ -115,7 +115,7 @@ class _Save:
         files = [f"{self._prefix}{bf16}zero_pp_rank_{n}_mp_rank_00_optim_states.pt" for n in range(self.world_size)]
         if not self._stage_3 and not any(name.endswith("_optim_states.pt") for name in self._present):
             # They are often deleted to save space. The module's own weights are whole without them.
-            return self._weights({}), Broken(str(self._survey.lacking(files)))
+            return self._weights({}), Broken(str(self._survey.lacking(files)), is_damage=True)
         partitions = self._survey.read_all(files, _parse_partition, shards=True)
         self._require_one_save(files, partitions)
         masters: dict[str, StoredTensor] = {}

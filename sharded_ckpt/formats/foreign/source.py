@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sharded_ckpt.errors import CheckpointError, some
+from sharded_ckpt.errors import CheckpointError, Damaged, some
 from sharded_ckpt.formats.foreign import names, torch_file
 from sharded_ckpt.formats.foreign.addresses import Enclosed, Raw, tensor_at
 from sharded_ckpt.formats.foreign.data_file import ForeignFile
@@ -69,13 +69,17 @@ class Broken:
     """An entry that cannot be read, which is an error only for a load that wants it."""
 
     reason: str
+    is_damage: bool = False
+
+    def error(self, name: str) -> CheckpointError:
+        return (Damaged if self.is_damage else CheckpointError)(f"{name} cannot be read: {self.reason}")
 
 
 def or_broken(describe: Callable[..., Any], *args: Any) -> Any:
     try:
         return describe(*args)
     except Unusable as error:
-        return Broken(str(error))
+        return Broken(str(error), isinstance(error, Damaged))
 
 
 @dataclass
@@ -104,15 +108,15 @@ class ForeignSource(Source):
                 tree[key] = names.map_entries(value, names.plainly_named)
         return _named_by_shape(tree) if view.world_size is None else tree
 
-    def inventory(self) -> tuple[list[StoredTensor], list[str]]:
+    def inventory(self) -> tuple[list[StoredTensor], list[CheckpointError]]:
         """Every rank's tensors, those within objects included, and why any entry cannot be read. Nothing is built."""
         tensors: dict[StoredTensor, None] = {}
-        reasons: list[str] = []
+        reasons: list[CheckpointError] = []
         seen: dict[int, Any] = {}
 
         def visit(value: Any, name: str) -> None:
             if type(value) is Broken:
-                reasons.append(f"{name} cannot be read: {value.reason}")
+                reasons.append(value.error(name))
             for each in value.values.values() if type(value) is PerRank else ():
                 visit(each, name)
             for node in nodes_within(value.data if type(value) is Embedded else value, seen):
@@ -177,7 +181,7 @@ class _Settling:
 
     def _pick(self, value: Any, name: str) -> Any:
         if type(value) is Broken:
-            raise CheckpointError(f"{name} cannot be read: {value.reason}")
+            raise value.error(name)
         if type(value) is PerRank:
             return self._pick(self._own(value, name), name)
         if type(value) is StoredTensor:

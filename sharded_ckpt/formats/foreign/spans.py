@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.errors import CheckpointError, Damaged
 from sharded_ckpt.planning.boxes import Shape
 from sharded_ckpt.storage.base import ByteRange
 
@@ -39,8 +39,12 @@ class Unusable(CheckpointError):
     """Damage, or something that we cannot read."""
 
 
-def damaged(where: str, cause: str) -> Unusable:
-    return Unusable(f"{where} is damaged: {cause}. Restore it from a copy, or use another checkpoint.")
+class Faulty(Unusable, Damaged):
+    pass
+
+
+def damaged(where: str, cause: str) -> Faulty:
+    return Faulty(f"{where} is damaged: {cause}. Restore it from a copy, or use another checkpoint.")
 
 
 @contextmanager

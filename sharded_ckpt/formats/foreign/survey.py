@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple, TypeVar
 
-from sharded_ckpt.errors import CheckpointError, explain, some
-from sharded_ckpt.formats.foreign.spans import Span, Unusable, damaged, parsing
+from sharded_ckpt.errors import CheckpointError, Damaged, explain, some
+from sharded_ckpt.formats.foreign.spans import Faulty, Span, Unusable, damaged, parsing
 from sharded_ckpt.formats.stored import FileFacts
 from sharded_ckpt.planning.reads import choose_servers
 from sharded_ckpt.ranks.team import SharedFailure, Team
@@ -27,6 +27,12 @@ class Listing(NamedTuple):
 
 class _Failed(NamedTuple):
     message: str
+    is_damage: bool = False
+
+
+def _error_of(failures: Sequence[_Failed]) -> Unusable:
+    kind = Faulty if any(each.is_damage for each in failures) else Unusable
+    return kind(" ".join(each.message for each in failures))
 
 
 class Survey:
@@ -73,7 +79,7 @@ class Survey:
         seen = self._each(sought if self._folder else [], self._look)
         choice = self.team.decide(seen, lambda reports: self._choose(sought, reports, shards))
         if isinstance(choice, _Failed):
-            raise Unusable(choice.message)
+            raise _error_of([choice])
         self.files.update(choice[0])
         self._readers.update(choice[1])
         return [name for name in sought if name not in self._readers]
@@ -83,7 +89,7 @@ class Survey:
             raise self.lacking(missing)
 
     def lacking(self, names: Sequence[str]) -> Unusable:
-        return Unusable(
+        return Faulty(
             f"no rank can see {len(names)} of the files of {self.where()}: {some(names)}. Bring back the disk that "
             "has them, copy them to any rank's folder, or use an earlier checkpoint."
         )
@@ -101,8 +107,8 @@ class Survey:
         mine = self._each([name for name in names if self._readers[name] == self.team.rank], read)
         results = self.team.decide(mine, lambda reports: {name: got for each in reports for name, got in each.items()})
         parsed = [results[name] for name in names]
-        if failures := [each.message for each in parsed if isinstance(each, _Failed)]:
-            raise Unusable(" ".join(failures[:4]))
+        if failures := [each for each in parsed if isinstance(each, _Failed)]:
+            raise _error_of(failures[:4])
         return [each for each in parsed if not isinstance(each, _Failed)]
 
     def _look(self, folder: Folder, name: str) -> FileFacts | None:
@@ -150,7 +156,7 @@ class Survey:
                     except SharedFailure:
                         raise
                     except (OSError, CheckpointError) as error:
-                        results[name] = _Failed(explain(error))
+                        results[name] = _Failed(explain(error), isinstance(error, Damaged))
                     self.team.advance()
 
         if names and folder is not None:
