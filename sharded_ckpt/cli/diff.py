@@ -13,6 +13,7 @@ from sharded_ckpt.adapters.tensors import is_dense
 from sharded_ckpt.cli import screen
 from sharded_ckpt.cli.screen import Line, Report
 from sharded_ckpt.export.opened import AnyTensor, Opened
+from sharded_ckpt.export.renaming import renamed
 from sharded_ckpt.formats.stored import StoredTensor
 from sharded_ckpt.loading.aliases import with_aliases
 from sharded_ckpt.memory import DTYPE_NAMES
@@ -54,9 +55,9 @@ def _bits(flat: torch.Tensor) -> torch.Tensor:
     return flat.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(flat.itemsize, torch.int64))
 
 
-def report(path_a: str, path_b: str, entries: Sequence[str], options: Options) -> Report:
+def report(path_a: str, path_b: str, entries: Sequence[str], rename: Mapping[str, str], options: Options) -> Report:
     first, second = Opened(path_a, options), Opened(path_b, options)
-    tree_a, tree_b = first.select(entries), second.select(entries)
+    tree_a, tree_b = renamed(first.select(entries), rename), second.select(entries)
     tree_b = with_aliases(tree_b, tree_a) if _is_lightnings(tree_a) != _is_lightnings(tree_b) else tree_b
     a, b = dict(_leaves(tree_a, ())), dict(_leaves(tree_b, ()))
     common = [name for name in a if name in b]
@@ -67,6 +68,8 @@ def report(path_a: str, path_b: str, entries: Sequence[str], options: Options) -
     differences = [found for name in common if (found := _difference(name, a[name], b[name], gaps.get(name)))]
     only_a, only_b = ([".".join(name) for name in own if name not in other] for own, other in ((a, b), (b, a)))
     measured = [each for each in differences if each.get("elements")]
+    # Between two saves of a run, an optimizer's step counter would always win.
+    measured = [each for each in measured if each["of"] > 1] or measured
     largest = max(measured, key=lambda each: (math.isnan(each["max_abs_diff"]), each["max_abs_diff"]), default=None)
     return {
         "a": first.path,

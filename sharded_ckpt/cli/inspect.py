@@ -109,6 +109,8 @@ def _foreign_leaves(value: Any, path: Path, *, per_rank: bool) -> Iterator[_Leaf
     if isinstance(value, PerRank):
         lowest = value.values[min(value.values)]
         yield from _foreign_leaves(lowest, path, per_rank=len(value.values) > 1)
+    elif len(path) == 1 and _is_plain(value):
+        yield _Leaf(path, screen.brief(value), per_rank)
     elif isinstance(value, Mapping | list | tuple):
         for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _foreign_leaves(child, (*path, key), per_rank=per_rank)
@@ -116,6 +118,14 @@ def _foreign_leaves(value: Any, path: Path, *, per_rank: bool) -> Iterator[_Leaf
         yield _Leaf(path, value, per_rank)
     else:
         yield _Leaf(path, _foreign_value(value), per_rank)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_plain, (*value, *value.values())))
+    return (
+        all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str | None)
+    )
 
 
 def _foreign_value(value: Any) -> str:

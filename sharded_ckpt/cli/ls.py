@@ -44,6 +44,8 @@ def report(path: str, options: Options) -> Report:
         found = []
     if (is_one or not found) and (itself := _look(".", path, folder, options)):
         found.append(itself)
+    if not found and folder.kind() == "file":
+        raise CheckpointError(f"{path} is a file, and no checkpoint. Pass the folder that holds the checkpoints.")
     found.sort(key=lambda each: (each[0], _in_natural_order(each[1]["name"])))
     return {"folder": path, "checkpoints": [row for _, row in found]}
 
@@ -96,7 +98,7 @@ def _in_natural_order(name: str) -> list[Any]:
 
 def render(report: Report) -> Iterator[Line]:
     if not (listed := report["checkpoints"]):
-        yield Line(f"There are no checkpoints in {report['folder']}.")
+        yield Line(f"{report['folder']}: no checkpoints here. Deeper folders are not searched.")
         return
     rows = (
         (

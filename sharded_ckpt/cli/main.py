@@ -50,6 +50,21 @@ Storage = Annotated[
 ]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"sharded-ckpt {version('sharded-ckpt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def inspect(path: Path, as_json: Json = False, storage: Storage = None) -> None:
     """Show the entries, tensors, sizes and layout. Reads no tensor data."""
@@ -90,6 +105,9 @@ def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another, in any format or layout.")],
     entries: Entries = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Replace a prefix of A's parameter names. Repeatable.")
+    ] = None,
     as_json: Json = False,
     trust: Trust = False,
     budget: Budget = "256MiB",
@@ -97,10 +115,10 @@ def diff(
 ) -> None:
     """Show the names, shapes and values that differ."""
     with _reporting(as_json):
-        options = _options(storage, budget, trust=trust)
+        options, prefixes = _options(storage, budget, trust=trust), _pairs("--rename", rename)
         from sharded_ckpt.cli import diff as command
 
-        screen.show(report := command.report(a, b, entries or [], options), command.render, as_json)
+        screen.show(report := command.report(a, b, entries or [], prefixes, options), command.render, as_json)
     raise typer.Exit(0 if report["identical"] else FOUND_SOMETHING)
 
 
@@ -128,7 +146,7 @@ def export(
     pt           the whole tree, for torch.load
     ckpt         a file that Lightning resumes from, optimizer included
     safetensors  the model's weights
-    hf           a folder for from_pretrained
+    hf           a folder for from_pretrained, of a model or a PEFT adapter
     dcp          a folder for torch.distributed.checkpoint.load
     """
     with _reporting(as_json=False):
@@ -157,8 +175,6 @@ def _reporting(as_json: bool) -> Iterator[None]:
         warnings.showwarning = lambda message, *args, **kwargs: screen.note(str(message))
         try:
             yield
-        except BrokenPipeError:
-            raise
         except Exception as error:  # exit status 1, which Python would give, has a meaning here
             message = screen.in_command_terms(explain(error))
             if as_json:

@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 Report = dict[str, Any]
 
@@ -61,15 +63,27 @@ def show(report: Report, render: Callable[[Report], Iterable[Line]], as_json: bo
 
 
 def print_json(report: Report) -> None:
-    print(json.dumps(_finite(report), indent=2))
+    _write(json.dumps(_finite(report), indent=2) + "\n", sys.stdout)
 
 
 def say(lines: Iterable[Line], *, stderr: bool = False) -> None:
     from rich.console import Console  # not for `--help`
-    from rich.text import Text
+    from rich.style import Style
 
-    text = Text("\n").join(Text(printable(line.text), line.style) for line in lines)
-    Console(stderr=stderr, soft_wrap=True).print(text)
+    console = Console(stderr=stderr)
+    coloured = console.color_system is not None and not console.no_color
+    texts = ((printable(line.text), line.style if coloured else "") for line in lines)
+    _write("".join(f"{Style.parse(style).render(text) if style else text}\n" for text, style in texts), console.file)
+
+
+def _write(text: str, stream: IO[str]) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        # As after `| head`. Python's own status, 1, would report damage, and its flush at exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def note(message: str) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from sharded_ckpt.adapters.filling import Filling
 from sharded_ckpt.errors import CheckpointError, some
 from sharded_ckpt.export.opened import AnyTensor, Opened, Piece
+from sharded_ckpt.export.renaming import renamed
 from sharded_ckpt.formats.foreign import names
 from sharded_ckpt.formats.stored import StoredTensor, map_leaves, stored_tensors
 from sharded_ckpt.loading.verify import Meter
@@ -63,7 +63,7 @@ class Contents:
             warn(note)
         if self.dtype is not None:
             self._choose_casts(tree)
-        return self._renamed(tree) if self.rename else tree
+        return renamed(tree, self.rename)
 
     def _choose_casts(self, tree: dict[Any, Any]) -> None:
         """Optimizers and lone scalars are spared: 16 bits would round a step count, and flush small moments to zero."""
@@ -78,23 +78,6 @@ class Contents:
         self._cast = {id(each): each for each in floats if each not in spared}
         if not self._cast:
             warn("--dtype changed nothing: it applies to floating-point weights, and not to optimizer state.")
-
-    def _renamed(self, tree: dict[Any, Any]) -> dict[Any, Any]:
-        spell = Filling(self.rename).renamed
-        seen: list[str] = []
-
-        def rename(entry: Any) -> Any:
-            old = dict.fromkeys(names.keys_of(entry) if names.is_optimizer(entry) else entry)
-            seen.extend(map(str, old))
-            if len(set(map(spell, old))) < len(old):
-                raise CheckpointError("--rename makes two names equal. Use prefixes that keep them apart.")
-            return names.respelled(entry, spell)
-
-        renamed: dict[Any, Any] = names.map_entries(tree, rename)
-        for prefix in self.rename:
-            if not any(name.startswith(prefix) for name in seen):
-                raise CheckpointError(f"--rename: no name starts with {prefix!r}. The names are {some(seen, 4)}.")
-        return renamed
 
     def dtype_of(self, tensor: AnyTensor) -> torch.dtype:
         return self.dtype if self.dtype is not None and id(tensor) in self._cast else tensor.dtype

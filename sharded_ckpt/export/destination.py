@@ -2,8 +2,6 @@
 
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import torch
 
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.export.staging import PREFIX, staging
 from sharded_ckpt.options import Options
 from sharded_ckpt.storage.base import Folder, Writer
 from sharded_ckpt.storage.local import LocalFolder
@@ -73,7 +72,10 @@ class Destination:
         if kind == ("folder" if layout is None else "file"):
             wanted = "file" if layout is None else "folder"
             raise CheckpointError(f"{self.path} is a {kind}, and this export is a {wanted}. Choose another name.")
-        if not force and (kind == "file" or self._place.files() or self._place.folders()):
+        if isinstance(self._place, LocalFolder) and self._place.parent().kind() == "file":
+            raise CheckpointError(f"{self._place.parent().path} is a file, and no folder. Choose another name.")
+        folders = [name for name in self._place.folders() if not name.startswith(PREFIX)]
+        if not force and (kind == "file" or self._place.files() or folders):
             raise CheckpointError(f"{self.path} exists. Pass --force to overwrite it, or choose another name.")
 
     def refuse_to_overwrite(self, sources: list[str]) -> None:
@@ -95,19 +97,15 @@ class Destination:
     def _staged(self) -> Iterator[Output]:
         into_existing = self._place.kind() == "folder"
         home = self._place if into_existing else self._place.parent()
-        staging = home.child(f".sharded-ckpt-export-{secrets.token_hex(4)}")
-        try:
-            staging.make()
-            yield (output := Output(staging, self._options, self._name))
+        with staging(home, self._name) as files:
+            yield (output := Output(files, self._options, self._name))
             if self._layout is not None and not into_existing:
-                os.rename(staging.path, self._place.path)
+                os.rename(files.path, self._place.path)
             else:
                 self._delete_earlier_files()
                 for name in output.sizes:
-                    os.replace(staging / name, home / name)
+                    os.replace(files / name, home / name)
             home.sync()
-        finally:
-            shutil.rmtree(staging.path, ignore_errors=True)
 
     @contextmanager
     def _uploaded(self) -> Iterator[Output]:

@@ -1,10 +1,11 @@
-"""`hf`: sharded safetensors with an index, beside the checkpoint's config and tokenizer, for `from_pretrained`."""
+"""`hf`: sharded safetensors with an index, or a PEFT adapter, beside the checkpoint's config and tokenizer."""
 
 import json
 import re
 from typing import Any
 
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.export import peft_adapter
 from sharded_ckpt.export.contents import Contents
 from sharded_ckpt.export.destination import Output
 from sharded_ckpt.export.opened import AnyTensor, Opened
@@ -12,7 +13,7 @@ from sharded_ckpt.export.safetensors_file import write_files
 from sharded_ckpt.memory import DTYPE_NAMES
 from sharded_ckpt.notices import warn
 
-LAYOUT = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+LAYOUT = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_model\.safetensors|adapter_config\.json")
 
 _INDEX, _CONFIG = "model.safetensors.index.json", "config.json"
 _COMPANION = re.compile(
@@ -21,17 +22,31 @@ _COMPANION = re.compile(
 )
 _MAX_COMPANION_BYTES = 2**30
 
+_Weights = dict[str, AnyTensor]
+
 
 def write(contents: Contents, output: Output) -> None:
-    companions = _companions(contents.opened)
-    if "adapter_config.json" in companions:
-        raise CheckpointError(
-            f"{contents.opened.path} holds a PEFT adapter and not a whole model. Load it into the PEFT model with "
-            "sharded_ckpt.load(..., strict=False) and call save_pretrained, or export it as .safetensors."
-        )
-    weights = contents.weights()
-    config = _config(companions, contents.opened)
-    if config is not None:
+    companions, weights = _companions(contents.opened), contents.weights()
+    (_write_adapter if peft_adapter.CONFIG in companions else _write_model)(weights, companions, contents, output)
+
+
+def _write_adapter(weights: _Weights, companions: dict[str, bytes], contents: Contents, output: Output) -> None:
+    opened = contents.opened
+    config = _parsed(peft_adapter.CONFIG, companions, opened)
+    if not any(name.startswith("adapter_model.") for name in opened.source.files):  # else PEFT wrote them
+        weights = peft_adapter.as_peft_saves_them(weights, config, opened.path)
+    _write_small(companions, output)
+    write_files({peft_adapter.WEIGHTS: weights}, contents, output)
+
+
+def _write_model(weights: _Weights, companions: dict[str, bytes], contents: Contents, output: Output) -> None:
+    opened = contents.opened
+    if peft_adapter.has_live_names(weights):
+        raise CheckpointError(f"{opened.path} has PEFT's layers, but no {peft_adapter.CONFIG}. {peft_adapter.BY_HAND}")
+    if _CONFIG not in companions:
+        warn(f"{opened.path} has no {_CONFIG}. Add one with config.save_pretrained, or give from_pretrained config=.")
+    else:
+        config = _parsed(_CONFIG, companions, opened)
         weights = _without_tied_head(weights, config)
         if contents.dtype is not None:
             companions[_CONFIG] = _as_json(_with_dtype(config, DTYPE_NAMES[contents.dtype]))
@@ -42,7 +57,11 @@ def write(contents: Contents, output: Output) -> None:
         "metadata": {"total_size": sum(map(contents.size_of, weights.values()))},
         "weight_map": {name: file for file, shard in files.items() for name in shard},
     }
-    for name, data in (*companions.items(), (_INDEX, _as_json(index))):
+    _write_small(companions | {_INDEX: _as_json(index)}, output)
+
+
+def _write_small(files: dict[str, bytes], output: Output) -> None:
+    for name, data in files.items():
         with output.create(name) as stream:
             stream.write(data)
 
@@ -56,17 +75,14 @@ def _companions(opened: Opened) -> dict[str, bytes]:
     return found
 
 
-def _config(companions: dict[str, bytes], opened: Opened) -> dict[str, Any] | None:
-    if _CONFIG not in companions:
-        warn(f"{opened.path} has no {_CONFIG}. Add one with config.save_pretrained, or give from_pretrained config=.")
-        return None
+def _parsed(name: str, companions: dict[str, bytes], opened: Opened) -> dict[str, Any]:
     try:
-        return dict(json.loads(companions[_CONFIG]))
+        return dict(json.loads(companions[name]))
     except (ValueError, TypeError) as error:
-        raise CheckpointError(f"The {_CONFIG} of {opened.path} is not a JSON object ({error}). Mend it.") from None
+        raise CheckpointError(f"The {name} of {opened.path} is not a JSON object ({error}). Mend it.") from None
 
 
-def _without_tied_head(weights: dict[str, AnyTensor], config: dict[str, Any]) -> dict[str, AnyTensor]:
+def _without_tied_head(weights: _Weights, config: dict[str, Any]) -> _Weights:
     """Only a tie that the config declares is made again on loading. Any other is written under each of its names."""
     head = weights.get("lm_head.weight")
     if config.get("tie_word_embeddings") is not True or sum(each is head for each in weights.values()) < 2:
@@ -85,8 +101,8 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return {key: changed(key, value) for key, value in config.items()} | {"dtype": dtype}
 
 
-def _shards(weights: dict[str, AnyTensor], contents: Contents) -> list[dict[str, AnyTensor]]:
-    shards: list[dict[str, AnyTensor]] = []
+def _shards(weights: _Weights, contents: Contents) -> list[_Weights]:
+    shards: list[_Weights] = []
     room = 0
     for name, tensor in weights.items():
         if not shards or contents.size_of(tensor) > room:

@@ -16,6 +16,7 @@ from sharded_ckpt.notices import warn
 
 _VERSION = "pytorch-lightning_version"
 _TRAINING = ("state_dict", "optimizer_states", "lr_schedulers")
+_DATA_ORDER = ("random", "shuffles", "validation_due")
 # Lightning takes the step from `loops`, which it builds from `global_step` for a checkpoint of this version.
 _VERSION_BEFORE_LOOPS = "1.5.0"
 
@@ -62,7 +63,7 @@ def _lightning_tree(contents: Contents) -> dict[Any, Any]:
 def _without_ours(tree: dict[Any, Any]) -> dict[Any, Any]:
     """Stock has no use for the data order that our strategies add, and its default load refuses NumPy's state."""
     has_ours = isinstance(tree.get("random"), dict) and RANDOM_STREAMS in tree["random"]
-    return {key: value for key, value in tree.items() if not has_ours or key not in ("random", "shuffles")}
+    return {key: value for key, value in tree.items() if not has_ours or key not in _DATA_ORDER}
 
 
 def _warn_of_unusual_order(optimizers: list[Any], weights: dict[str, Any]) -> None:

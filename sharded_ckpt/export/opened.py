@@ -1,5 +1,6 @@
 """A checkpoint in any format, opened by one process to be looked at or converted."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -84,8 +85,11 @@ class Opened:
         names = [each.name for each in stored_tensors(tree) if each.per_rank]
         if isinstance(self.source, NativeSource):
             record = self.source.manifest
-            varying = (entry for entry in record.entries if len(record.layouts[entry.layout]) > 1)
-            names += [str(each.path[0]) for each in varying if each.kind != "tensor" and each.path[0] in tree]
+            counts = Counter(each.path for each in record.entries if each.kind in ("value", "blob"))
+            for each in record.entries:
+                varies = counts[each.path] > 1 or len(record.layouts[each.layout]) > 1
+                if varies and each.kind != "tensor" and each.path[0] in tree:
+                    names.append(str(each.path[0]))
             if record.stamp is not None and record.world_size > 1:
                 names.append("buffers, random streams and loader positions")
         elif "random" in tree and (self.source.world_size or 1) > 1:

@@ -44,6 +44,14 @@ def hf(path):
     }
 
 
+def adapter(path):
+    import peft
+
+    torch.manual_seed(0)
+    base = transformers.GPT2LMHeadModel(transformers.GPT2Config.from_pretrained(path.with_name("gpt.hf")))
+    return peft.PeftModel.from_pretrained(base, path).state_dict()
+
+
 def distcp(path):
     model = Net(seed=1)
     optimizer = adamw(model.parameters())
@@ -59,7 +67,7 @@ def distcp(path):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    loaders = {".pt": pt, ".safetensors": safetensors, ".ckpt": ckpt, ".hf": hf, ".dcp": distcp}
+    loaders = {".pt": pt, ".safetensors": safetensors, ".ckpt": ckpt, ".hf": hf, ".peft": adapter, ".dcp": distcp}
     found = {path.name: loaders[path.suffix](path) for path in sorted(Path(sys.argv[1]).iterdir())}
     ours = {name for name in sys.modules if name.split(".")[0].endswith("_ckpt")}
     assert not ours, ours

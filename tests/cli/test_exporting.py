@@ -113,6 +113,7 @@ def test_a_nested_entry_of_another_tools_file(tmp_path):
         (["a.pt", "--rename", "net.="], "no name starts with 'net.'"),
         (["a.pt", "--rename", "layer0=layer1"], "makes two names equal"),
         (["a.pt", "--memory-budget", "lots"], "takes a size"),
+        (["source/sharded_ckpt.json/a.pt"], "is a file, and no folder"),
         (["source", "--format", "pt", "--force"], "is a folder"),
     ],
 )

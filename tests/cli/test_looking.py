@@ -20,6 +20,7 @@ def save_on_nodes():
 
     model = training.wrap(training.Net(), "fsdp2")
     sharded_ckpt.save("sharded", {"model": model, "own": torch.full((2,), dist.get_rank()), "step": 7})
+    sharded_ckpt.save("positions", {"loader": {"position": dist.get_rank()}, "step": 7})
     run = Run("ddp")
     accelerate_ckpt.enable(run.accelerator)
     run.accelerator.register_for_checkpointing(Remembers(torch.full((999,), dist.get_rank())))
@@ -60,6 +61,12 @@ def test_node_folders_copied_to_one_place(gather, tmp_path, name, step, pattern)
     assert not (tree["own"] if name == "sharded" else tree["custom_0"]["value"]).any()
 
 
+def test_a_plain_value_that_differed_between_ranks_is_told_of(gather, tmp_path):
+    folder = gather("positions")
+    assert "its own loader. Only rank 0's" in cli("export", folder, tmp_path / "a.pt").stderr
+    assert not cli("export", folder, tmp_path / "b.pt", "--entry", "step").stderr
+
+
 def test_one_node_alone_is_incomplete(saved, tmp_path):
     damage = as_json("verify", saved / "node0/sharded", status=1)["damage"]
     assert len(damage) == 2 and all("is missing. It was written by rank" in each for each in damage)
@@ -90,6 +97,12 @@ def test_inspect_needs_no_data_file(gather):
     ]
     text = cli("inspect", folder).stdout
     assert "world size 3" in text and "3 pieces along dim 0" in text
+
+
+def test_inspect_shows_the_small_values_of_another_tools_file(tmp_path):
+    torch.save({"settings": {"betas": (0.9, 0.99)}, "nested": {"w": torch.ones(2)}}, tmp_path / "a.pt")
+    entries = as_json("inspect", tmp_path / "a.pt")["entries"]
+    assert [(each["value"], each["tensors"]) for each in entries] == [("{'betas': (0.9, 0.99)}", 0), (None, 1)]
 
 
 def test_verify_lists_all_that_is_damaged(gather):
@@ -151,6 +164,9 @@ def test_ls_is_in_save_order_and_marks_what_is_incomplete(tmp_path):
     assert cli("ls", tmp_path).stdout.splitlines()[2].split()[:2] == ["z", "30"]
     assert "stopped before" in as_json("verify", tmp_path / "killed", status=1)["damage"][0]
     assert "sharded-ckpt ls" in refusal("verify", tmp_path / "logs")
+    assert "no checkpoints here" in cli("ls", tmp_path / "logs").stdout
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "is a file, and no checkpoint" in refusal("ls", tmp_path / "notes.txt")
 
 
 def test_ls_takes_a_stock_accelerate_folder_as_one_checkpoint(tmp_path):
@@ -179,7 +195,7 @@ def test_diff_reports_each_kind_of_difference(tmp_path):
         "w": moved,
         "shape": torch.ones(3),
         "cast": torch.ones(2).half(),
-        "int": torch.tensor(big + 1),
+        "int": torch.tensor(big + 3),
         "lr": 2,
         "b": 0,
     }
@@ -193,7 +209,7 @@ def test_diff_reports_each_kind_of_difference(tmp_path):
         "w": ("values", 2, 2.5),
         "shape": ("shape", None, None),
         "cast": ("dtype", 0, 0),
-        "int": ("values", 1, 1),
+        "int": ("values", 1, 3),
         "lr": ("value", None, None),
     }
     assert (report["only_in_a"], report["only_in_b"]) == (["a"], ["b"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import os
 import pty
 import resource
@@ -15,6 +16,10 @@ import pytest
 import torch
 
 import sharded_ckpt
+from sharded_ckpt.cli.main import app
+from sharded_ckpt.export.destination import Destination
+from sharded_ckpt.export.hugging_face import LAYOUT
+from sharded_ckpt.options import Options
 from tests.cli.running import cli, refusal
 from tests.support import ranks
 
@@ -43,6 +48,22 @@ def test_help_does_not_import_torch(tmp_path, arguments):
     assert "Usage: sharded-ckpt" in output and "typer" in imported and not {"torch", "numpy"} & imported
 
 
+def test_the_version():
+    assert cli("--version").stdout == f"sharded-ckpt {importlib.metadata.version('sharded-ckpt')}\n"
+
+
+def test_a_closed_pipe_is_not_taken_for_damage(large):
+    def verify():
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        with pytest.raises(SystemExit) as ended:
+            app(["verify", str(large / "a")])
+        return ended.value.code
+
+    assert ranks.run(1, verify, init=False) == [128 + signal.SIGPIPE]
+
+
 def test_progress_is_shown_only_on_a_terminal(large):
     assert not cli("verify", large / "a").stderr
     ours, theirs = pty.openpty()
@@ -60,11 +81,30 @@ def test_progress_is_shown_only_on_a_terminal(large):
 def test_a_terminated_export_leaves_nothing(large, tmp_path):
     arguments = [sys.executable, "-m", "sharded_ckpt", "export", large / "a", tmp_path / "a.safetensors"]
     with subprocess.Popen([*arguments, "--memory-budget", "64KiB"], stderr=subprocess.PIPE) as run:
-        while run.poll() is None and not list(tmp_path.glob("*/a.safetensors")):
+        while run.poll() is None and not list(tmp_path.glob("*/files/a.safetensors")):
             time.sleep(0.01)
         run.terminate()
         assert (run.stderr.read(), run.wait()) == (b"", 128 + signal.SIGTERM)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_export_clears_what_a_killed_one_left_and_spares_a_live_one(tmp_path, exists):
+    sharded_ckpt.save(tmp_path / "source", {"model": {"weight": torch.ones(2)}})
+    (tmp_path / "out/hf" if exists else tmp_path / "out").mkdir(parents=True)
+    arguments = ("export", tmp_path / "source", tmp_path / "out/hf", "--format", "hf")
+
+    def be_killed_in_mid_export():
+        with Destination(str(tmp_path / "out/hf"), Options(), LAYOUT, force=False).writing() as output:
+            with output.create("model.safetensors") as stream:
+                stream.write(b"half")
+            assert "Another export is writing hf" in refusal(*arguments)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert ranks.run(1, be_killed_in_mid_export, init=False, may_die=[0])[0].exitcode == -signal.SIGKILL
+    assert list(tmp_path.rglob(".*/files/model.safetensors"))
+    cli(*arguments)
+    assert not list(tmp_path.rglob(".*"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

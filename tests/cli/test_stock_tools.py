@@ -35,7 +35,7 @@ def lightning_run(path, layout):
     trainer.save_checkpoint(path)
 
 
-def trainer_run(folder):
+def trainer_run(folder, lora):
     import accelerate
     import tokenizers
     import transformers
@@ -46,8 +46,14 @@ def trainer_run(folder):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     config = transformers.GPT2Config(vocab_size=19, n_positions=8, n_embd=8, n_layer=2, n_head=2)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(19, (16, 8))]
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(config)
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, fan_in_fan_out=True, modules_to_save=["ln_f"]))
     trainer = transformers.Trainer(
-        transformers.GPT2LMHeadModel(config),
+        model,
         transformers.TrainingArguments(folder, use_cpu=True, max_steps=2, save_steps=2, report_to=[]),
         data_collator=transformers.default_data_collator,
         train_dataset=rows,
@@ -69,9 +75,9 @@ def runs(root):
 def made(tmp_path_factory):
     root, out = tmp_path_factory.mktemp("runs"), tmp_path_factory.mktemp("exports")
     ranks.run(2, runs, root)
-    (gpt,) = ranks.run(
-        1, trainer_run, root / "trainer", init=False, env={"WORLD_SIZE": None, "RANK": None, "LOCAL_RANK": None}
-    )
+    alone = {"init": False, "env": dict.fromkeys(("WORLD_SIZE", "RANK", "LOCAL_RANK"))}
+    gpt, lora = (ranks.run(1, trainer_run, root / name, name == "lora", **alone)[0] for name in ("trainer", "lora"))
+    (root / "lora/checkpoint-2/adapter_model.safetensors").unlink()  # a sharded run writes none
     small = ("--memory-budget", "8KiB")  # cuts tensors into pieces
     exports = {
         "tree.pt": ("bare", *small),
@@ -83,12 +89,13 @@ def made(tmp_path_factory):
         "bare.dcp": ("bare", "--format", "dcp", *small),
         "gpt.hf": ("trainer/checkpoint-2", "--format", "hf", "--max-shard-size", "2KB"),
         "half.hf": ("trainer/checkpoint-2", "--format", "hf", "--dtype", "bfloat16"),
+        "lora.peft": ("lora/checkpoint-2", "--format", "hf"),
     }
     said = {name: cli("export", root / source, out / name, *rest).stderr for name, (source, *rest) in exports.items()}
     # Without `site`, not even our start-up hook is imported.
     path = os.pathsep.join([str(ranks.ROOT), *site.getsitepackages()])
     ranks.command(["python", "-S", "-m", "tests.cli.stock", out, root / "found"], root, PYTHONPATH=path)
-    return SimpleNamespace(root=root, out=out, gpt=gpt, said=said, found=torch.load(root / "found"))
+    return SimpleNamespace(root=root, out=out, gpt=gpt, lora=lora, said=said, found=torch.load(root / "found"))
 
 
 def cast(weights, dtype):
@@ -117,7 +124,7 @@ def test_safetensors_holds_the_weights_under_plain_names(made):
 def test_stock_lightning_resumes_the_run(made, name):
     losses, step = made.found[name]
     assert (losses, step) == (pytest.approx(training.uninterrupted_losses(6)[3:], rel=1e-4), 6)
-    assert torch.load(made.out / name).keys().isdisjoint({"random", "shuffles"})
+    assert torch.load(made.out / name).keys().isdisjoint({"random", "shuffles", "validation_due"})
     assert "model's order" not in made.said[name]
     assert ("not saved by a Lightning Trainer" in made.said[name]) == (name == "bare.ckpt")
 
@@ -138,11 +145,19 @@ def test_from_pretrained_opens_a_trainers_checkpoint(made, name, dtype):
     assert not (made.out / name / "trainer_state.json").exists()
 
 
+def test_peft_opens_a_trainers_adapter(made):
+    assert_identical(dict(made.found["lora.peft"]), dict(made.lora))
+    assert all(each.any() for name, each in made.lora.items() if "lora_B" in name), "they start as zeros"
+
+
 def test_diff_sees_through_formats_and_layouts(made):
     for export, *rest in (("tree.pt",), ("bare.dcp",), ("bare.safetensors", "--entry", "model")):
         assert as_json("diff", made.root / "bare", made.out / export, *rest)["identical"]
     report = as_json("diff", made.root / "fsdp2.ckpt", made.out / "fsdp2.ckpt", "--entry", "state_dict")
     assert report["identical"] and report["compared"] == len(training.Net().state_dict())
+    arguments = ("diff", made.root / "fsdp2.ckpt", made.root / "bare", "--entry", "model", "--entry", "optimizer")
+    report = as_json(*arguments, "--rename", "net.=")
+    assert report["identical"] and report["compared"] > len(training.Net().state_dict())
 
 
 def test_ls_finds_each_frameworks_step(made):
