@@ -19,7 +19,7 @@ from benchmarks.settings import Settings
 
 HERE = Path(__file__).parent
 # Each is a module with CASES, measure(case, settings) and report({case: what measure gave}).
-PARTS = ("engine",)
+PARTS = ("engine", "s3", "hosts", "overlap", "frozen", "scale", "memory")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -34,7 +34,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    arguments.parts = arguments.parts or [*PARTS]
+    arguments.parts = arguments.parts or [*PARTS, "chart"]
     for name, _, case in (each.partition(":") for each in arguments.parts):
         if name not in (*PARTS, "report", "chart"):
             parser.error(f"no part is called {name}")
@@ -81,7 +81,11 @@ def main(argv: list[str] | None = None) -> int:
             for each in PARTS:
                 show(each, results.get(each, {}))
         elif name == "chart":
-            part_called("chart").draw(results, arguments.chart)
+            if results.get("engine"):
+                part_called("chart").draw(results["engine"], arguments.chart)
+            else:
+                print(f"{arguments.results} has no engine figures to draw", file=sys.stderr)
+                failed.append(name)
         elif not run(name, [case] if case else list(part_called(name).CASES), arguments, results):
             failed.append(name)
     if failed:

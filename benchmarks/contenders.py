@@ -19,9 +19,10 @@ from torch.distributed.tensor import DTensor
 import sharded_ckpt
 from benchmarks.places import sync
 from benchmarks.states import State
+from benchmarks.timing import SNAPSHOT
 
 Wait = Callable[[], object]
-HAS_TORCHSNAPSHOT = importlib.util.find_spec("torchsnapshot") is not None
+DCP, DCP_THREADED = "DCP", "DCP, 2 threads"
 
 
 class Contender(Protocol):
@@ -135,6 +136,11 @@ class Bare:
 
 
 _VECTOR = os.sysconf("SC_IOV_MAX")
+
+
+def peers(storage_options: dict[str, Any] | None = None) -> dict[str, Contender]:
+    found: dict[str, Contender] = {DCP: Dcp(1, storage_options), DCP_THREADED: Dcp(2, storage_options)}
+    return found | ({SNAPSHOT: Torchsnapshot()} if importlib.util.find_spec("torchsnapshot") else {})
 
 
 def load_with_torch_broadcast(path: str, state: State) -> None:

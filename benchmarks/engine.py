@@ -10,26 +10,26 @@ import torch.distributed as dist
 
 from benchmarks import tables
 from benchmarks.contenders import (
-    HAS_TORCHSNAPSHOT,
+    DCP,
+    DCP_THREADED,
     Bare,
-    Contender,
-    Dcp,
     Ours,
     Torchsnapshot,
     load_with_torch_broadcast,
+    peers,
 )
 from benchmarks.places import Place, evict, warm
 from benchmarks.settings import Settings
 from benchmarks.states import CASES, RANKS, Shapes, State, shapes_of, whole_tensors
 from benchmarks.tables import Target
-from benchmarks.timing import LIMIT, OURS, SNAPSHOT, Row, from_all_ranks, interleave, on_ranks
-from benchmarks.trials import Call, Entrant, restoring
+from benchmarks.timing import LIMIT, OURS, SNAPSHOT, Call, Row, from_all_ranks, interleave, on_ranks
+from benchmarks.trials import Entrant, restoring
 
 __all__ = ["CASES", "measure", "report"]
 
 SAVE, PAUSE, WARM, COLD = "Durable save", "Pause of a background save", "Load, warm cache", "Load, cold cache"
 COLUMNS, RANK0 = "Load, rows to columns", "`torch.save` file through rank 0"
-DCP, DCP_THREADED, BROADCAST = "DCP", "DCP, 2 threads", "torch's broadcast"
+BROADCAST = "torch's broadcast"
 
 # Times faster than DCP on `large` and on `many`, and the most times the limit on `large`.
 _TARGETS = {
@@ -51,10 +51,10 @@ def measure(case: str, settings: Settings) -> dict[str, Any]:
 def _measure(case: str, settings: Settings) -> dict[str, Any]:
     shapes, rows = shapes_of(case, settings.smoke), {}
     state = State(shapes, dim=0)
-    contenders: dict[str, Contender] = {OURS: Ours(), LIMIT: Bare(state)}
-    if settings.peers:
-        contenders |= {DCP: Dcp(1), DCP_THREADED: Dcp(2)} | ({SNAPSHOT: Torchsnapshot()} if HAS_TORCHSNAPSHOT else {})
-    entrants = {name: Entrant(each, Place(settings.folder / name)) for name, each in contenders.items()}
+    entrants = {
+        name: Entrant(contender, Place(settings.folder / name))
+        for name, contender in ({OURS: Ours(), LIMIT: Bare(state)} | (peers() if settings.peers else {})).items()
+    }
 
     def race(row: str, trial: Callable[..., AbstractContextManager[Call]], *args: Any) -> None:
         names = [name for name in entrants if case != "many" or (row, name) not in _LEFT_OUT_OF_MANY]
@@ -79,13 +79,13 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
         with entrants[SNAPSHOT].saving(state) as save:
             save()
     race(COLUMNS, Entrant.loading, columns, warm)
-    retire(contenders)
+    retire(list(entrants))
 
     rows[RANK0] = _through_rank0(shapes, state, settings)
     needed = {
         row: from_all_ranks((columns if row == COLUMNS else state).nbytes) for row in (WARM, COLUMNS, RANK0, COLD)
     }
-    return {"rows": {row: rows[row] for row in _TARGETS}, "needed_bytes": needed}
+    return {"rows": {row: rows[row] for row in _TARGETS}, "needed_bytes": needed, "tensors": len(shapes)}
 
 
 def _through_rank0(shapes: Shapes, state: State, settings: Settings) -> Row:

@@ -8,11 +8,9 @@ call, and report how far the mark rose. The exit status is 1 if any rose by more
 
 import argparse
 import multiprocessing
-import re
 import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -21,8 +19,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from benchmarks.process import reset_peak_mib, status_mib
+from benchmarks.settings import Settings
+from benchmarks.tables import markdown
 from sharded_ckpt import load, remove, save
 
+CASES = ("ours",)
+GIBIBYTES, RANKS, BUDGET_MIB = 2, 2, 256
 MiB = 2**20
 COLUMNS = 4096
 Shapes = list[tuple[int, int]]
@@ -40,17 +43,7 @@ def own_block(number: int, shape: tuple[int, int], dim: int) -> torch.Tensor:
     return block(number, *spans)
 
 
-def status_mib(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
-
-
-def reset_peak_mib() -> float:
-    """Lowers the kernel's high-water mark to what is resident now, and returns that."""
-    Path("/proc/self/clear_refs").write_text("5")
-    return status_mib("VmRSS")
-
-
-def measure(call: Callable[..., Any], path: str, shapes: Shapes, dim: int, options: dict[str, Any]) -> float:
+def rise_mib(call: Callable[..., Any], path: str, shapes: Shapes, dim: int, options: dict[str, Any]) -> float:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     blocks = [own_block(number, shape, dim) for number, shape in enumerate(shapes)]
     weights = {
@@ -94,7 +87,7 @@ def on_ranks(count: int, function: Callable[..., Any], *args: Any) -> list[Any]:
 
 def figures(folder: str, shapes: Shapes, ranks: int, budget_mib: int) -> dict[str, list[float]]:
     options = {"memory_budget": budget_mib * MiB}
-    found = {"ours: save": on_ranks(ranks, measure, save, f"{folder}/ours", shapes, 0, options)}
+    found = {"ours: save": on_ranks(ranks, rise_mib, save, f"{folder}/ours", shapes, 0, options)}
     on_ranks(1, write_with_torch, f"{folder}/torch.pt", shapes)
     for label, path in (("ours", f"{folder}/ours"), ("torch.save", f"{folder}/torch.pt")):
         for way, dim, read_from in (
@@ -103,32 +96,46 @@ def figures(folder: str, shapes: Shapes, ranks: int, budget_mib: int) -> dict[st
             ("load via rank 0", 0, "rank0"),
         ):
             found[f"{label}: {way}"] = on_ranks(
-                ranks, measure, load, path, shapes, dim, options | {"read_from": read_from}
+                ranks, rise_mib, load, path, shapes, dim, options | {"read_from": read_from}
             )
     on_ranks(1, delete, folder)
     return found
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gibibytes", type=float, default=2)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--budget-mib", type=int, default=256)
-    parser.add_argument("--folder", help="an empty folder or a URL to write in; by default a temporary one")
-    arguments = parser.parse_args()
-    count = max(1, round(arguments.gibibytes * 64))  # of 16 MiB each
+def all_figures(folder: str, gibibytes: float, ranks: int = RANKS, budget_mib: int = BUDGET_MIB) -> dict[str, Any]:
+    count = max(1, round(gibibytes * 64))  # of 16 MiB each
     cases = {
         f"{max(1, count // 10)} x 16 MiB": [(1024, COLUMNS)] * max(1, count // 10),
         f"{count} x 16 MiB": [(1024, COLUMNS)] * count,
         f"1 x {16 * count} MiB": [(1024 * count, COLUMNS)],
     }
+    return {name: figures(folder, shapes, ranks, budget_mib) for name, shapes in cases.items()}
+
+
+def measure(case: str, settings: Settings) -> dict[str, Any]:
+    return all_figures(str(settings.folder), 0 if settings.smoke else GIBIBYTES)
+
+
+def report(results: dict[str, Any]) -> str:
+    columns = results["ours"]
+    lines = [
+        [row, *(" / ".join(f"{rise:.0f}" for rise in each[row]) for each in columns.values())]
+        for row in next(iter(columns.values()))
+    ]
+    return markdown(["MiB beyond the state, by rank", *columns], lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gibibytes", type=float, default=GIBIBYTES)
+    parser.add_argument("--ranks", type=int, default=RANKS)
+    parser.add_argument("--budget-mib", type=int, default=BUDGET_MIB)
+    parser.add_argument("--folder", help="an empty folder or a URL to write in; by default a temporary one")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.folder or scratch
-        columns = [figures(folder, shapes, arguments.ranks, arguments.budget_mib) for shapes in cases.values()]
-    print(f"| MiB beyond the state, by rank | {' | '.join(cases)} |\n|---|---|---|---|")
-    for row in columns[0]:
-        print(f"| {row} | {' | '.join(' / '.join(f'{rise:.0f}' for rise in each[row]) for each in columns)} |")
-    return int(max(max(rises) for each in columns for rises in each.values()) > arguments.budget_mib + 100)
+        columns = all_figures(arguments.folder or scratch, arguments.gibibytes, arguments.ranks, arguments.budget_mib)
+    print(report({"ours": columns}))
+    return int(max(max(rises) for each in columns.values() for rises in each.values()) > arguments.budget_mib + 100)
 
 
 if __name__ == "__main__":

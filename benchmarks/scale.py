@@ -1,7 +1,5 @@
 """Simulates a save of 1,000 sharded tensors on many ranks, and a resume on three quarters as many.
 
-    python -m benchmarks.scale
-
 It runs the product's own inventory, planner and manifest in one process. No data moves, and no cluster is involved.
 """
 
@@ -9,11 +7,13 @@ import pickle
 import time
 import tracemalloc
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from benchmarks.settings import Settings
+from benchmarks.tables import markdown, verdict
 from sharded_ckpt.adapters.shards import Shards
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.formats.native import NativeSource
@@ -30,6 +30,7 @@ from sharded_ckpt.saving.save import build_manifest
 # Twenty shapes, as in a transformer with a few kinds of block. The smallest leave most ranks an empty shard.
 SHAPES = [(rows, columns) for rows in (8, 1000, 4096, 14336, 128256) for columns in (1, 128, 1024, 4096)]
 TENSORS = 1000
+CASES = ("simulated",)
 
 
 class Costs(NamedTuple):
@@ -47,7 +48,7 @@ def rows_of(shape: tuple[int, int], rank: int, size: int) -> tuple[Box, ...]:
     return (Box((rank * step, 0), (count, shape[1])),) if count > 0 else ()
 
 
-def report_of(rank: int, size: int, nodes: list[Node], peers: tuple[int, ...]):
+def report_of(rank: int, size: int, nodes: list[Node], peers: tuple[int, ...]) -> tuple[Any, Any]:
     """What one rank tells rank 0: the shards of the model, and a random state that differs from every other's."""
     held = [Shards(shape, torch.float32, rows_of(shape, rank, size), (), peers) for shape in SHAPES]
     own = torch.full((5056,), rank, dtype=torch.int16)
@@ -92,19 +93,28 @@ def simulate(size: int) -> Costs:
     return Costs(commit_seconds, resume_seconds, len(data), traffic, planned, sum(want.box.volume for want in wants))
 
 
-def main() -> None:
-    print("| Ranks | Commit, s | Plan a resume, s | Manifest, MB | Through the store, MB | Peak memory, MB |")
-    print("|---|---|---|---|---|---|")
-    for size in (64, 128, 256, 512, 1024):
-        runs = [simulate(size) for _ in range(3)]
-        commit, resume, manifest_bytes, store_bytes, *_ = np.median(runs, axis=0)
+def measure(case: str, settings: Settings) -> dict[str, Any]:
+    found = {}
+    for size in (8, 16) if settings.smoke else (64, 128, 256, 512, 1024):
+        runs = [simulate(size) for _ in range(min(settings.rounds, 3))]
         tracemalloc.start()
         simulate(size)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        sizes = f"{manifest_bytes / 1e6:.2f} | {store_bytes / 1e6:.1f} | {peak / 1e6:.0f}"
-        print(f"| {size} | {commit:.2f} | {resume:.2f} | {sizes} |")
+        found[str(size)] = {"runs": runs, "peak_bytes": peak}
+    return found
 
 
-if __name__ == "__main__":
-    main()
+def report(results: dict[str, Any]) -> str:
+    lines = []
+    for size, each in results["simulated"].items():
+        costs = Costs(*np.median(each["runs"], axis=0))
+        megabytes = (costs.manifest_bytes / 1e6, costs.store_bytes / 1e6, each["peak_bytes"] / 1e6)
+        lines.append([size, *(f"{figure:.2f}" for figure in (costs.commit_seconds, costs.resume_seconds, *megabytes))])
+    header = ["Simulated ranks", "Commit, s", "Plan a resume, s", "Manifest, MB", "Through the store, MB"]
+    verdicts = (
+        verdict("A commit under 2 s", costs.commit_seconds < 2),
+        verdict("A resume planned under 2 s", costs.resume_seconds < 2),
+        verdict("A manifest under 20 MB", costs.manifest_bytes < 20e6),
+    )
+    return f"{markdown([*header, 'Peak memory, MB'], lines)}\n\nAt {size} ranks. {'. '.join(verdicts)}."

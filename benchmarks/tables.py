@@ -28,9 +28,12 @@ def verdict(target: str, holds: bool) -> str:
     return f"{target}: {'holds' if holds else '**missed**'}"
 
 
-def times_faster(ours: Sequence[float], theirs: Sequence[float], target: float | None) -> str:
+def beside(ours: Sequence[float], theirs: Sequence[float], target: float | None) -> list[str]:
+    """A peer's seconds, and how many times faster we are."""
+    if not theirs:
+        return ["", ""]
     ratio = median(theirs) / median(ours)
-    return f"{ratio:.2f}" + (f" ({verdict(f'over {target:g}', ratio > target)})" if target else "")
+    return [spread(theirs), f"{ratio:.2f}" + (f" ({verdict(f'over {target:g}', ratio > target)})" if target else "")]
 
 
 def best_of_torch(row: Row) -> list[float]:
@@ -45,7 +48,7 @@ def against_peers(title: str, rows: Mapping[str, Row], targets: Mapping[str, Tar
         snapshot, limit = (row[who]["seconds"] if who in row else [] for who in (SNAPSHOT, LIMIT))
         cells = [name, spread(ours)]
         for theirs, factor in ((best_of_torch(row), target.times_faster), (snapshot, 1)):
-            cells += [spread(theirs), times_faster(ours, theirs, factor)] if theirs else ["", ""]
+            cells += beside(ours, theirs, factor)
         if not limit:
             return [*cells, "", ""]
         ratio, most = median(ours) / median(limit), target.times_limit

@@ -7,27 +7,35 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import torch.distributed as dist
 
-from benchmarks.memory import reset_peak_mib, status_mib
+from benchmarks.process import io_counters, reset_peak_mib, status_mib
 from tests.support import ranks
 
 OURS, LIMIT, SNAPSHOT = "ours", "limit", "torchsnapshot"
 PATIENCE = timedelta(hours=1)
 T = TypeVar("T")
 
+Call = Callable[[], object]
 # Entering a trial prepares it and gives the call to time. Leaving it checks the outcome and cleans up.
-Trial = Callable[[], AbstractContextManager[Callable[[], object]]]
+Trial = Callable[[], AbstractContextManager[Call]]
+
+
+class Sample(NamedTuple):
+    seconds: float  # the slower rank's
+    peak_mib: float  # the largest rise on any rank
+    read_bytes: list[int]  # by rank, through read calls, which leaves out mmap and gloo's sockets
+    disk_bytes: list[int]  # by rank, from the device
 
 
 class Figure(TypedDict):
-    seconds: list[float]  # the slower rank's, in each counted round
-    peak_mib: float  # the largest rise on any rank in the warm-up round, when buffers that are kept are first made
-    read_bytes: list[int]  # by rank, in the last round, through read calls: not mmap, and not gloo's recv
-    disk_bytes: list[int]  # the same, from the device
+    seconds: list[float]  # of each counted round
+    peak_mib: float  # in the warm-up round, when buffers that are kept are first made
+    read_bytes: list[int]  # in the last round
+    disk_bytes: list[int]
 
 
 Row = dict[str, Figure]  # by contender
@@ -50,36 +58,49 @@ def from_all_ranks(value: T) -> list[T]:
     return values
 
 
-def turns(names: list[str], rounds: int) -> list[tuple[int, str]]:
-    """Round 0 is the warm-up. The order rotates, so that no contender always follows the same mess."""
-    return [(number, names[(number + n) % len(names)]) for number in range(rounds + 1) for n in range(len(names))]
+def take_turns(turns: Mapping[str, Callable[[bool], Sample]], rounds: int) -> Row:
+    """Each turn is told whether it is the warm-up. The order rotates, so that no contender always goes first."""
+    names = list(turns)
+    samples: dict[str, list[Sample]] = {name: [] for name in names}
+    for number in range(rounds + 1):
+        for name in (names[(number + n) % len(names)] for n in range(len(names))):
+            samples[name].append(turns[name](number == 0))
+    return {
+        name: Figure(
+            seconds=[each.seconds for each in counted],
+            peak_mib=warm_up.peak_mib,
+            read_bytes=counted[-1].read_bytes,
+            disk_bytes=counted[-1].disk_bytes,
+        )
+        for name, (warm_up, *counted) in samples.items()
+    }
 
 
 def interleave(trials: Mapping[str, Trial], rounds: int) -> Row:
-    row: Row = {name: Figure(seconds=[], peak_mib=0, read_bytes=[], disk_bytes=[]) for name in trials}
-    for number, name in turns(list(trials), rounds):
-        with trials[name]() as call:
-            seconds, peak, read, disk = zip(*from_all_ranks(_measure(call, trim=number == 0)), strict=True)
-        if number == 0:
-            row[name]["peak_mib"] = max(peak)
-        else:
-            row[name]["seconds"].append(max(seconds))
-            row[name].update(read_bytes=list(read), disk_bytes=list(disk))
-    return row
+    def turn(trial: Trial, warm_up: bool) -> Sample:
+        with trial() as call:
+            return timed(call, trim=warm_up)
+
+    return take_turns({name: partial(turn, trial) for name, trial in trials.items()}, rounds)
 
 
-def _measure(call: Callable[[], object], trim: bool) -> tuple[float, float, int, int]:
+def timed(call: Call, trim: bool = False) -> Sample:
+    """Every rank makes this call."""
     gc.collect()  # nobody pays for another's garbage
     if trim:
         ctypes.CDLL(None).malloc_trim(0)  # or memory that another freed would hide this call's
     resident = reset_peak_mib()
     dist.barrier()
-    before, started = _io_counters(), time.perf_counter()
+    before, started = io_counters(), time.perf_counter()
     call()
-    seconds, after = time.perf_counter() - started, _io_counters()
-    read, disk = (after[name] - before[name] for name in ("rchar:", "read_bytes:"))
-    return seconds, status_mib("VmHWM") - resident, read, disk
+    seconds, after = time.perf_counter() - started, io_counters()
+    own = seconds, status_mib("VmHWM") - resident, *(after[name] - before[name] for name in ("rchar:", "read_bytes:"))
+    times, peaks, read, disk = zip(*from_all_ranks(own), strict=True)
+    return Sample(max(times), max(peaks), list(read), list(disk))
 
 
-def _io_counters() -> dict[str, int]:
-    return {name: int(count) for name, count in map(str.split, Path("/proc/self/io").read_text().splitlines())}
+def slowest_seconds(call: Call) -> float:
+    """Like `timed`, but does nothing between calls that would give a background save time to itself."""
+    started = time.perf_counter()
+    call()
+    return max(from_all_ranks(time.perf_counter() - started))

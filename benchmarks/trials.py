@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from benchmarks.contenders import Contender, Wait
 from benchmarks.places import Place
 from benchmarks.states import State
-
-Call = Callable[[], object]
+from benchmarks.timing import Call
 
 
 @contextmanager

@@ -1,0 +1,64 @@
+"""The engine on an S3 server on this machine, beside DCP's fsspec writer and reader and beside torchsnapshot."""
+
+import inspect
+import os
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from benchmarks import tables
+from benchmarks.contenders import DCP_THREADED, Ours, peers
+from benchmarks.places import Place
+from benchmarks.settings import Settings
+from benchmarks.states import CASES, RANKS, State, shapes_of
+from benchmarks.timing import OURS, interleave, on_ranks
+from benchmarks.trials import Entrant
+from tests.support.s3 import KEY, SECRET, Bucket, s3_port
+
+__all__ = ["CASES", "measure", "report"]
+
+
+def measure(case: str, settings: Settings) -> dict[str, Any]:
+    home = settings.folder / "server"
+    home.mkdir()
+    server = contextmanager(inspect.unwrap(s3_port))  # the test suite's fixture, outside pytest
+    try:
+        with server(SimpleNamespace(mktemp=lambda _: home)) as port:
+            bucket = Bucket("benchmark", port)
+            bucket.filesystem.call_s3("create_bucket", Bucket=bucket.name)
+            return on_ranks(RANKS, _measure, case, bucket, settings)
+    except (pytest.skip.Exception, pytest.fail.Exception) as error:
+        raise RuntimeError(error.msg) from None
+
+
+def _measure(case: str, bucket: Bucket, settings: Settings) -> dict[str, Any]:
+    options = bucket.options
+    # torchsnapshot takes these only from the environment.
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ENDPOINT_URL=options["endpoint_url"],
+        AWS_ACCESS_KEY_ID=KEY,
+        AWS_SECRET_ACCESS_KEY=SECRET,
+        AWS_DEFAULT_REGION=options["client_kwargs"]["region_name"],
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+    state = State(shapes_of(case, settings.smoke), dim=0)
+    contenders = {OURS: Ours(storage_options=options)} | (peers(options) if settings.peers else {})
+    entrants = {
+        name: Entrant(each, Place(f"{bucket.url}/{number}", options))
+        for number, (name, each) in enumerate(contenders.items())
+    }
+    saves = interleave({name: partial(each.saving, state) for name, each in entrants.items()}, settings.rounds)
+    entrants.pop(DCP_THREADED, None)  # its threads only write
+    loads = interleave({name: partial(each.loading, state) for name, each in entrants.items()}, settings.rounds)
+    return {"rows": {"Save": saves, "Load": loads}}
+
+
+def report(results: dict[str, Any]) -> str:
+    rows = {f"`{case}`: {name}": row for case, result in results.items() for name, row in result["rows"].items()}
+    return f"{tables.against_peers('S3', rows, {})}\n\n{tables.peak_memory(results)}"
