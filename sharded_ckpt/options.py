@@ -104,7 +104,7 @@ def _prefixes(value: Any) -> dict[str, str]:
 
 
 def _process_group(value: Any) -> Any:
-    _require(value is None or hasattr(value, "get_group_store"))
+    _require(value is None or hasattr(value, "allreduce"))
     return value
 
 

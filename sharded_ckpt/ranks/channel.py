@@ -38,7 +38,7 @@ class Channel:
         self.operations = 0
         self.excused_from = 0  # an operation before which this rank raised an error of its own
         # On rank 0 this reference keeps the server alive for a save that outlasts `destroy_process_group`.
-        self._group_store: Any = group.get_group_store()
+        self._group_store: Any = dist.distributed_c10d._get_process_group_store(group)
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._stale_sessions: set[bytes] = set()
         self._idle_connections: list[Store] = []
