@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from sharded_ckpt.errors import CheckpointError, explain, name_ranks
+from sharded_ckpt.errors import CheckpointError, Damaged, explain, name_ranks
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.formats.foreign.addresses import Archived, Enclosed, Raw
 from sharded_ckpt.formats.foreign.source import ForeignSource
@@ -24,6 +24,7 @@ Meter = Callable[[int, int], None]  # is told the bytes done so far, and their t
 @dataclass
 class Verdict:
     damage: list[str] = field(default_factory=list)  # a sentence for each thing that is wrong
+    unchecked: list[str] = field(default_factory=list)  # what could not be read, and may be sound
     notes: list[str] = field(default_factory=list)  # what was not there to check
     files: int = 0
     tensors: int = 0
@@ -38,7 +39,8 @@ class _Part(NamedTuple):
 
 
 def damage_in(checkpoint: Checkpoint, options: Options) -> list[str]:
-    return examine(checkpoint, options).damage
+    verdict = examine(checkpoint, options)
+    return verdict.damage + verdict.unchecked
 
 
 def examine(checkpoint: Checkpoint, options: Options, meter: Meter = lambda done, total: None) -> Verdict:
@@ -73,7 +75,10 @@ def examine(checkpoint: Checkpoint, options: Options, meter: Meter = lambda done
                 verdict.damage.append(f"{where} is missing." + (f" It was written by {origin}." if origin else ""))
             for folder in holders:
                 metered = cast(Folder, _MeteredFolder(folder, advance))
-                verdict.damage += _damage_in_file(part.source, metered, name, pieces[name], options)
+                try:
+                    verdict.damage += _damage_in_file(part.source, metered, name, pieces[name], options)
+                except OSError as error:
+                    verdict.unchecked.append(explain(error))
     return verdict
 
 
@@ -102,8 +107,8 @@ def _damage_in_file(
                 except CheckpointError as error:
                     yield f"{error} (It should hold {tensor.name}.)"
             yield from file.damaged_blocks(options.chunk_bytes)
-    except (OSError, CheckpointError) as error:
-        yield explain(error)
+    except CheckpointError as error:
+        yield str(error)
 
 
 def _pieces_by_file(
@@ -115,7 +120,8 @@ def _pieces_by_file(
         verdict.tensors += sum(entry.kind == "tensor" for entry in source.manifest.entries)
     else:
         tensors, unreadable = source.inventory()
-        verdict.damage += map(str, unreadable)
+        for error in unreadable:
+            (verdict.damage if isinstance(error, Damaged) else verdict.unchecked).append(str(error))
         proper = [each for each in tensors if each.boxes and not isinstance(each.address(0), Enclosed)]
         verdict.tensors += len(proper)
         verdict.without_checksum += sum(not _has_crc(each) for each in proper)
@@ -178,7 +184,7 @@ def _sound_manifest(folders: Sequence[Folder], verdict: Verdict) -> NativeSource
             if (data := manifest.read_bytes(folder)) is not None:
                 source = NativeSource(data, folder / manifest.MANIFEST)
         except (OSError, CheckpointError) as error:
-            verdict.damage.append(explain(error))
+            (verdict.damage if isinstance(error, Damaged) else verdict.unchecked).append(explain(error))
     return source
 
 
