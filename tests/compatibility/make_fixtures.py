@@ -97,8 +97,7 @@ def on_a_nameless_host(name, path):
     return WRITERS[name](path)
 
 
-def main():
-    root = Path(__file__).parent / f"format-{FORMAT_VERSION}"
+def write_all(root):
     root.mkdir()
     draws = {}
     for name in WRITERS:
@@ -110,6 +109,6 @@ def main():
 
 
 if __name__ == "__main__":
-    from tests.compatibility.make_fixtures import main as importable_main
+    from tests.compatibility.make_fixtures import write_all as importable
 
-    importable_main()
+    importable(Path(__file__).parent / f"format-{FORMAT_VERSION}")
