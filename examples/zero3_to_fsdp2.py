@@ -11,6 +11,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import without_gpus
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -43,6 +44,8 @@ def loss_at(step, model, device):
 def start_under_zero3(path, device):
     import deepspeed
 
+    if device.type == "cpu":
+        without_gpus.allow_deepspeed()
     model = build(device)
     optimizer, scheduler = optimizer_and_scheduler(model)
     config = {
