@@ -7,8 +7,7 @@ from typing import Any
 from sharded_ckpt import folders
 from sharded_ckpt.cli import screen
 from sharded_ckpt.cli.screen import Line, Report
-from sharded_ckpt.cli.verify import is_damage
-from sharded_ckpt.errors import CheckpointError, explain, some
+from sharded_ckpt.errors import CheckpointError, Damaged, explain, some
 from sharded_ckpt.export.opened import Opened
 from sharded_ckpt.export.side_by_side import node_folders
 from sharded_ckpt.export.steps import step_of
@@ -66,7 +65,7 @@ def _look(name: str, path: str, place: Folder, options: Options) -> _Found | Non
             opened = Opened(path, options)
         except CheckpointError as error:
             ours = folders.describe("", place)
-            if ours is None and not is_damage(error) and not name.endswith(".ckpt"):
+            if ours is None and not isinstance(error, Damaged) and not name.endswith(".ckpt"):
                 return None
             order = (_UNFINISHED, 0) if ours is None or ours[0] == folders.UNKNOWN_ORDER else (_OURS, ours[0])
             problem = screen.in_command_terms(str(error))
@@ -79,7 +78,7 @@ def _look(name: str, path: str, place: Folder, options: Options) -> _Found | Non
     row |= {"step": step.number, "step_from": step.found_in} if step else {}
     problems = [f"{path} lacks {some(lacking, 2)}."] if lacking else []
     if not isinstance(opened.source, NativeSource):
-        problems += filter(is_damage, opened.source.inventory()[1])
+        problems += [str(each) for each in opened.source.inventory()[1] if isinstance(each, Damaged)]
     row |= {"complete": not problems, "problem": screen.in_command_terms(" ".join(problems)) or None}
     if isinstance(opened.source, NativeSource):
         return (_OURS, opened.source.manifest.order), row

@@ -4,26 +4,17 @@ from collections.abc import Iterator
 
 from sharded_ckpt.cli import screen
 from sharded_ckpt.cli.screen import Line, Report
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.errors import Damaged
 from sharded_ckpt.export.opened import Opened
 from sharded_ckpt.formats.native import NativeSource
 from sharded_ckpt.loading.verify import Verdict, examine
 from sharded_ckpt.options import Options
 
-# How the engine says that a checkpoint is there but cannot be opened, as opposed to a wrong path or a newer format.
-_SIGNS_OF_DAMAGE = (" is damaged: ", " is an incomplete checkpoint", "no rank can see ", " is truncated")
-
-
-def is_damage(error: CheckpointError | str) -> bool:
-    return any(sign in str(error) for sign in _SIGNS_OF_DAMAGE)
-
 
 def report(path: str, options: Options) -> Report:
     try:
         opened = Opened(path, options)
-    except CheckpointError as error:
-        if not is_damage(error):
-            raise
+    except Damaged as error:
         verdict, kind, checked = Verdict([str(error)]), None, "nothing more, since its index cannot be read"
     else:
         with screen.progress("Verifying") as meter:

@@ -145,6 +145,19 @@ def test_verify_says_what_another_format_lets_it_check(tmp_path):
     assert "truncated" in cli("verify", tmp_path / "w.safetensors", status=1).stdout
 
 
+def test_damage_is_told_from_a_mistake_whatever_the_wording(tmp_path):
+    assert "does not exist" in refusal("verify", tmp_path / "a is damaged: b is truncated")
+    sharded_ckpt.save(tmp_path / "ours", {"step": 1})
+    flip(tmp_path / "ours/sharded_ckpt.json")
+    (tmp_path / "dcp").mkdir()
+    (tmp_path / "dcp/__0_0.distcp").touch()
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/model.safetensors.index.json").write_text('{"weight_map": {"w": "lost.safetensors"}}')
+    for name in ("ours", "dcp", "hf"):
+        assert len(as_json("verify", tmp_path / name, status=1)["damage"]) == 1
+    assert [row["complete"] for row in as_json("ls", tmp_path)["checkpoints"]] == [False] * 3
+
+
 def test_ls_is_in_save_order_and_marks_what_is_incomplete(tmp_path):
     for name, state in {"z": {"step": 30}, "b": {"global_step": torch.tensor(10)}, "lost": {}, "killed": {}}.items():
         sharded_ckpt.save(tmp_path / name, state | {"w": torch.ones(3)})
