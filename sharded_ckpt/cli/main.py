@@ -83,7 +83,7 @@ def verify(path: Path, as_json: Json = False, budget: Budget = "256MiB", storage
         from sharded_ckpt.cli import verify as command
 
         screen.show(report := command.report(path, options), command.render, as_json)
-    raise typer.Exit(0 if report["ok"] else FOUND_SOMETHING)
+    raise typer.Exit(0 if report["ok"] else FOUND_SOMETHING if report["damage"] else FAILED)
 
 
 @app.command()

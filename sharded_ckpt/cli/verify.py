@@ -23,8 +23,9 @@ def report(path: str, options: Options) -> Report:
     return {
         "path": path,
         "format": kind,
-        "ok": not verdict.damage,
+        "ok": not verdict.damage and not verdict.unchecked,
         "damage": list(map(screen.in_command_terms, verdict.damage)),
+        "unchecked": list(map(screen.in_command_terms, verdict.unchecked)),
         "checked": checked,
         "notes": verdict.notes,
         "files": verdict.files,
@@ -50,8 +51,9 @@ def _what_was_checked(opened: Opened, verdict: Verdict) -> str:
 def render(report: Report) -> Iterator[Line]:
     if report["ok"]:
         yield Line(f"{report['path']}: no damage found", "bold green")
-    else:
-        yield Line(f"{report['path']}: {len(report['damage'])} problem(s)", "bold red")
-    yield from (Line(f"- {each}") for each in report["damage"])
-    yield Line(f"Checked {report['checked']}.")
+    for key, verdict in (("damage", "problem(s)"), ("unchecked", "part(s) could not be read, and may be sound")):
+        if report[key]:
+            yield Line(f"{report['path']}: {len(report[key])} {verdict}", "bold red")
+            yield from (Line(f"- {each}") for each in report[key])
+    yield Line(f"{'Otherwise checked' if report['unchecked'] else 'Checked'} {report['checked']}.")
     yield from (Line(each, "yellow") for each in report["notes"])

@@ -72,8 +72,11 @@ class Destination:
         if kind == ("folder" if layout is None else "file"):
             wanted = "file" if layout is None else "folder"
             raise CheckpointError(f"{self.path} is a {kind}, and this export is a {wanted}. Choose another name.")
-        if isinstance(self._place, LocalFolder) and self._place.parent().kind() == "file":
-            raise CheckpointError(f"{self._place.parent().path} is a file, and no folder. Choose another name.")
+        if isinstance(self._place, LocalFolder):
+            if self._place.parent().kind() == "file":
+                raise CheckpointError(f"{self._place.parent().path} is a file, and no folder. Choose another name.")
+            if kind == "file" and not os.path.isfile(self._place.path):  # `force` would replace /dev/null itself
+                raise CheckpointError(f"{self.path} is a device or a pipe. Export to an ordinary file.")
         folders = [name for name in self._place.folders() if not name.startswith(PREFIX)]
         if not force and (kind == "file" or self._place.files() or folders):
             raise CheckpointError(f"{self.path} exists. Pass --force to overwrite it, or choose another name.")

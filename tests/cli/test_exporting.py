@@ -1,5 +1,6 @@
 """What export refuses, and what it leaves behind."""
 
+import os
 import resource
 import signal
 
@@ -58,6 +59,12 @@ def test_force_replaces_an_earlier_export_and_spares_other_files(source, tmp_pat
     assert as_json("diff", source, tmp_path / "hf", "--entry", "model")["identical"]
     assert "the checkpoint itself" in refusal("export", tmp_path / "hf", tmp_path / "hf", "--format", "hf", "--force")
     assert "the checkpoint itself" in refusal("export", source, data_files(source)[0], "--force")
+
+
+def test_force_never_replaces_a_device_or_a_pipe(source, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe.pt")
+    assert "is a device or a pipe" in refusal("export", source, pipe, "--force")
+    assert pipe.is_fifo()
 
 
 def test_dtype_spares_optimizers_and_integers_and_tells_of_overflow(tmp_path):

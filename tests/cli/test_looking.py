@@ -122,6 +122,17 @@ def test_verify_lists_all_that_is_damaged(gather):
     assert [part in line for part, line in zip(expected, damage, strict=True)] == [True] * 4
 
 
+def test_a_file_that_cannot_be_read_is_not_called_damaged(gather):
+    first, second, *_ = data_files(folder := gather("sharded"))
+    first.unlink()
+    first.symlink_to(first.name)  # an I/O error, for root too
+    report = as_json("verify", folder, status=2)
+    assert (report["ok"], report["damage"], [first.name in each for each in report["unchecked"]]) == (False, [], [True])
+    flip(second, 0.9)
+    text = cli("verify", folder, status=1).stdout
+    assert "1 problem(s)" in text and "1 part(s) could not be read" in text
+
+
 def test_verify_checks_each_ranks_supplement(gather):
     folder = gather("lone")
     one, two = sorted(path for path in folder.iterdir() if path.is_dir())
