@@ -1,5 +1,6 @@
 """distilgpt2 under Accelerate, with our hook or without."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -19,6 +20,7 @@ class AccelerateJob:
             self.accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = ["GPT2Block"]
             self.accelerator.state.fsdp_plugin.set_state_dict_type("SHARDED_STATE_DICT")
         else:
+            os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or each new engine spends seconds importing a compiler
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
             config["checkpoint"] = {"load_universal": universal}
             config["zero_optimization"]["reduce_bucket_size"] = max(each.numel() for each in model.parameters())

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import serialization
 
 from benchmarks import tables
 from benchmarks.contenders import (
     DCP,
     DCP_THREADED,
     Bare,
+    Dcp,
     Ours,
     Torchsnapshot,
     load_with_torch_broadcast,
@@ -40,8 +42,8 @@ _TARGETS = {
     RANK0: (3, 10, None),
     COLD: (None, None, None),
 }
-# On `many` the peers' loads are bound by Python, so these would take minutes to repeat what the warm load shows.
-_LEFT_OUT_OF_MANY = {(COLD, DCP), (COLD, SNAPSHOT), (COLUMNS, SNAPSHOT)}
+# On `many` the peers are bound by Python, so these would take minutes to repeat what the other rows show.
+_LEFT_OUT_OF_MANY = {(SAVE, DCP_THREADED), (COLD, DCP), (COLD, SNAPSHOT), (COLUMNS, SNAPSHOT)}
 
 
 def measure(case: str, settings: Settings) -> dict[str, Any]:
@@ -73,6 +75,8 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
     race(WARM, Entrant.loading, state, warm)  # also checks what the background saves wrote
 
     retire([LIMIT])
+    if DCP in entrants:
+        entrants[DCP].contender = Dcp(1)  # frees the stager's copy
     columns = State(shapes, dim=1)
     if SNAPSHOT in entrants and case != "many":
         entrants[SNAPSHOT].contender = Torchsnapshot(resharding=True)
@@ -91,7 +95,8 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
 def _through_rank0(shapes: Shapes, state: State, settings: Settings) -> Row:
     path = str(settings.folder / "whole.pt")
     if dist.get_rank() == 0:
-        torch.save({"model": dict(whole_tensors(shapes))}, path)
+        with serialization.config.patch({"save.compute_crc32": True}):  # as users' files have
+            torch.save({"model": dict(whole_tensors(shapes))}, path)
     evict(path)  # so that it is not written back during a load
     warm(path)
     loads = {OURS: Ours(read_from="rank0").load} | ({BROADCAST: load_with_torch_broadcast} if settings.peers else {})

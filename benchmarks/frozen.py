@@ -4,6 +4,8 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+from torch import nn
+
 import sharded_ckpt
 from benchmarks import tables
 from benchmarks.places import Place, files_in
@@ -25,7 +27,10 @@ def _measure(settings: Settings) -> dict[str, Any]:
     # One beside each weight, so that what changes is spread through the state.
     sizes = {f"{name}_adapter": (max(RANKS, each.numel() // 99),) for name, each in base.tensors.items()}
     adapters = State(sizes, dim=0)
-    state = {"model": dict(sorted((base.tensors | adapters.tensors).items()))}
+    model = nn.Module()
+    for name, tensor in sorted((base.tensors | adapters.tensors).items()):
+        model.register_parameter(name, nn.Parameter(tensor, requires_grad=name in sizes))
+    state = {"model": model}
 
     def save_to(place: Place) -> dict[str, float]:
         adapters.change()

@@ -130,7 +130,7 @@ def report(results: dict[str, Any]) -> str:
             lines.append(cells)
     header = ["distilgpt2", "Ours, s", "Stock, s", "Times faster", "Stock and a sync, s", "Times faster"]
     notes = [
-        "Stock on 3 ranks includes `ds_to_universal`, with {} workers to extract and {} to merge.".format(
+        "Stock on 3 ranks includes `ds_to_universal --num_extract_workers {} --num_merge_workers {}`.".format(
             *each["workers"]
         )
         for each in results.values()

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from benchmarks import tables
-from benchmarks.contenders import DCP_THREADED, Ours, peers
+from benchmarks.contenders import DCP, DCP_THREADED, Ours, peers
 from benchmarks.places import Place
 from benchmarks.settings import Settings
 from benchmarks.states import CASES, RANKS, State, shapes_of
@@ -49,6 +49,8 @@ def _measure(case: str, bucket: Bucket, settings: Settings) -> dict[str, Any]:
     )
     state = State(shapes_of(case, settings.smoke), dim=0)
     contenders = {OURS: Ours(storage_options=options)} | (peers(options) if settings.peers else {})
+    if case == "many":  # the peers are bound by Python there, as on a disk, and each one takes minutes
+        contenders = {name: each for name, each in contenders.items() if name in (OURS, DCP)}
     entrants = {
         name: Entrant(each, Place(f"{bucket.url}/{number}", options))
         for number, (name, each) in enumerate(contenders.items())

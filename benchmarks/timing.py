@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import torch.distributed as dist
+from torch.utils import serialization
 
 from benchmarks.process import io_counters, reset_peak_mib, status_mib
 from tests.support import ranks
@@ -48,6 +49,8 @@ def on_ranks(count: int, function: Callable[..., T], *args: Any) -> T:
 
 def _joined(function: Callable[..., T], *args: Any) -> T:
     warnings.simplefilter("ignore")
+    # Speeds up every peer that uses torch.save. `set_crc32_options` would not reach their threads.
+    serialization.config._config["save.compute_crc32"].default = False
     dist.init_process_group("gloo", timeout=PATIENCE)
     return function(*args)
 
