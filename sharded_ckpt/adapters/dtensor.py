@@ -1,7 +1,6 @@
 """DTensor, as FSDP2, HSDP and tensor parallelism use it."""
 
 import functools
-import sys
 import weakref
 from itertools import product
 from math import prod
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sharded_ckpt.adapters.libraries import descends_from
 from sharded_ckpt.adapters.sharded_tensor import from_offsets
 from sharded_ckpt.adapters.shards import Peers, Shards, peers_of, require_memory
 from sharded_ckpt.errors import CheckpointError
@@ -20,15 +20,19 @@ _Runs = list[range]
 
 
 class _Layout(NamedTuple):
+    shape: Shape
     boxes: tuple[Box, ...]
     local_boxes: tuple[Box, ...]
     local_shape: Shape | None  # None on a rank outside the mesh
     peers: Peers
 
 
+def is_dtensor_class(kind: type) -> bool:
+    return descends_from(kind, "torch.distributed.tensor", "DTensor")
+
+
 def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    return is_dtensor_class(type(value))
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
@@ -37,21 +41,22 @@ def local_tensor(tensor: Any) -> torch.Tensor:
 
 
 def shards_of(tensor: Any) -> Shards:
-    spec, local = tensor._spec, local_tensor(tensor)
-    shape = tuple(spec.tensor_meta.shape)
-    if type(local) is not torch.Tensor and hasattr(local, "local_offsets"):
-        return _listed_shards(spec, shape, local)
-    require_memory(local)
-    layout = _layouts_of(spec.mesh)(spec.placements, shape)
-    if local.shape != layout.local_shape and (layout.boxes or local.numel()):
+    spec, local = tensor._spec, tensor._local_tensor
+    if type(local) is not torch.Tensor or local.is_meta:
+        local = local_tensor(tensor)
+        if hasattr(local, "local_offsets"):
+            return _listed_shards(spec, tuple(spec.tensor_meta.shape), local)
+        require_memory(local)
+    shape, boxes, local_boxes, local_shape, peers = _layouts_of(spec.mesh)(spec.placements, spec.tensor_meta.shape)
+    if local.shape != local_shape and (boxes or local.numel()):
         raise CheckpointError(
             f"its local shape is {list(local.shape)}, but {spec.placements} of {list(shape)} gives this rank "
-            f"{list(layout.local_shape or [0])}. Pass shape and stride to DTensor.from_local, and split it as "
+            f"{list(local_shape or [0])}. Pass shape and stride to DTensor.from_local, and split it as "
             "torch.chunk does."
         )
     local = local.detach() if local.requires_grad else local
-    views = tuple([view_of(local, box) for box in layout.local_boxes])
-    return Shards(shape, local.dtype, layout.boxes, views, layout.peers)
+    views = (local,) if len(boxes) == 1 else tuple([view_of(local, box) for box in local_boxes])
+    return Shards(shape, local.dtype, boxes, views, peers)
 
 
 def _listed_shards(spec: Any, shape: Shape, wrapper: Any) -> Shards:
@@ -116,13 +121,14 @@ def _layout(mesh_shape: Shape, coordinate: Shape | None, peers: Peers, placement
                 )
             ]
     if coordinate is None:
-        return _Layout((), (), None, peers)
+        return _Layout(tuple(shape), (), (), None, peers)
     boxes, local_boxes = [], []
     for corner in product(*map(_with_local_starts, runs)):
         size = tuple(len(run) for run, _ in corner)
         boxes.append(Box(tuple(run.start for run, _ in corner), size))
         local_boxes.append(Box(tuple(start for _, start in corner), size))
-    return _Layout(tuple(boxes), tuple(local_boxes), tuple(sum(map(len, each)) for each in runs), peers)
+    local_shape = tuple(sum(map(len, each)) for each in runs)
+    return _Layout(tuple(shape), tuple(boxes), tuple(local_boxes), local_shape, peers)
 
 
 def _in_cutting_order(mesh_shape: Shape, placements: Any) -> list[tuple[int, Any, int]]:

@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from sharded_ckpt.adapters.lazy import LazyTensor
 from sharded_ckpt.adapters.shards import Peers, Shards, whole_shards
-from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
+from sharded_ckpt.adapters.tensors import Ties, identity, is_dense, is_sharded, shards_of
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats import values
 from sharded_ckpt.formats.manifest import MAX_PATH_LENGTH
@@ -25,19 +26,31 @@ class Union(dict[Any, Any]):
     """A dict whose keys are those of all ranks together, since each rank may know only some of them."""
 
 
+@dataclass
+class Listing:
+    nodes: list[Node] = field(default_factory=list)
+    shards: list[Shards | None] = field(default_factory=list)  # for each node
+    entry_starts: list[int] = field(default_factory=list)
+
+    def add(self, node: Node, shards: Shards | None = None) -> None:
+        self.nodes.append(node)
+        self.shards.append(shards)
+
+
 class Flattened:
+    """Plain values change from save to save, so they are listed apart from the layout, which only marks their place."""
+
     def __init__(self, tree: Mapping[Any, Any], replicas: Mapping[Hashable, Peers]) -> None:
-        self.nodes: list[Node] = []
-        self.shards: list[Shards | None] = []
-        self.entry_starts: list[int] = []
+        self.layout, self.values = Listing(), Listing()
         self.untrusted: dict[str, list[str]] = {}  # values that `weights_only=True` would refuse, with their classes
         self._replicas = replicas
-        self._seen: dict[Hashable, tuple[Path, torch.Tensor]] = {}
+        self._ties: Ties[Path] = Ties()
         self._encoder = values.Encoder()
         for key, value in tree.items():
             if not values.is_path_key(key):
                 raise CheckpointError(f"The state's own keys must be strings or integers, not {key!r}.")
-            self.entry_starts.append(len(self.nodes))
+            for listing in (self.layout, self.values):
+                listing.entry_starts.append(len(listing.nodes))
             self._add((key,), value)
 
     def _add(self, path: Path, value: Any) -> None:
@@ -49,12 +62,12 @@ class Flattened:
         has_path_keys = is_dict and contents != _PLAIN and all(map(values.is_path_key, value))
         if contents == _SPANS_RANKS and has_path_keys:
             if _is_weights(value):
-                self._emit(Node(path, "module", value=self._encode(path, value._metadata)))
+                self.layout.add(Node(path, "module", value=self._encode(path, value._metadata)))
             else:
-                self._emit(Node(path, "union"))
+                self.layout.add(Node(path, "union"))
         elif contents == _SPANS_RANKS or (contents == _HAS_TENSORS and type(value) in _KINDS):
             kind = _KINDS.get(type(value), "dict" if is_dict else "list")
-            self._emit(Node(path, kind, value=self._encode(path, list(value) if is_dict else len(value))))
+            self.layout.add(Node(path, kind, value=self._encode(path, list(value) if is_dict else len(value))))
         else:
             self._add_value(path, value)
             return
@@ -68,21 +81,20 @@ class Flattened:
             shards = shards_of(tensor)
         except CheckpointError as error:
             raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from None
-        key = identity(tensor)
-        first, _ = self._seen.setdefault(key, (path, tensor))
-        if first is not path:
-            self._emit(Node(path, "tie", value=self._encode(path, list(first))))
+        if (first := self._ties.first(tensor, shards, path)) is not path:
+            self.layout.add(Node(path, "tie", value=self._encode(path, list(first))))
             return
-        if not shards.peers and key in self._replicas:
-            shards = shards._replace(peers=self._replicas[key])
-        self._emit(Node(path, "tensor", DTYPE_NAMES[shards.dtype], shards.shape), shards)
+        if not shards.peers and self._replicas and (peers := self._replicas.get(identity(tensor))):
+            shards = shards._replace(peers=peers)
+        self.layout.add(Node(path, "tensor", DTYPE_NAMES[shards.dtype], shards.shape), shards)
 
     def _add_value(self, path: Path, value: Any) -> None:
         data = self._encode(path, value)
+        self.layout.add(Node(path, "value"))
         if len(data) <= _MAX_INLINE_BYTES:
-            self._emit(Node(path, "value", value=data))
+            self.values.add(Node(path, "value", value=data))
         else:
-            self._emit(Node(path, "blob", "uint8", (len(data),)), whole_shards(tensor_of(data)))
+            self.values.add(Node(path, "blob", "uint8", (len(data),)), whole_shards(tensor_of(data)))
 
     def _encode(self, path: Path, value: Any) -> bytes:
         try:
@@ -93,10 +105,6 @@ class Flattened:
             self.untrusted[dotted(path)] = list(self._encoder.untrusted)
             self._encoder.untrusted.clear()
         return data
-
-    def _emit(self, node: Node, shards: Shards | None = None) -> None:
-        self.nodes.append(node)
-        self.shards.append(shards)
 
 
 def _is_weights(value: Any) -> bool:

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from sharded_ckpt.adapters.libraries import is_a
+from sharded_ckpt.adapters.libraries import descends_from
 from sharded_ckpt.adapters.shards import Peers, Shards, StandIn, peers_of, require_memory
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.planning.boxes import Box, Shape
 
 
-def is_sharded_tensor(value: object) -> bool:
-    return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensorBase")
+def is_sharded_tensor_class(kind: type) -> bool:
+    return descends_from(kind, "torch.distributed._shard.sharded_tensor.api", "ShardedTensorBase")
 
 
 def expose(modules: Iterable[nn.Module], edits: list[tuple[dict[str, Any], str, Any]]) -> None:
@@ -22,7 +22,7 @@ def expose(modules: Iterable[nn.Module], edits: list[tuple[dict[str, Any], str, 
     for module in modules:
         for mapping in (module._parameters, module._buffers):
             for name, tensor in mapping.items():
-                if tensor is not None and type(tensor) is not nn.Parameter and is_sharded_tensor(tensor):
+                if tensor is not None and type(tensor) is not nn.Parameter and is_sharded_tensor_class(type(tensor)):
                     if id(tensor) not in stand_ins:
                         stand_ins[id(tensor)] = StandIn.for_parameter(tensor, shards_of(tensor))
                     edits.append((mapping, name, stand_ins[id(tensor)]))

@@ -46,7 +46,9 @@ def live_leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         if len(path) >= MAX_PATH_LENGTH:
             raise too_deep(path)
         for key, child in items:
-            if type(child) not in (int, float, str):
+            if is_dense(child):  # most are, and a generator for each would be slow
+                yield (*path, key), child
+            elif type(child) not in (int, float, str):
                 yield from live_leaves(child, (*path, key))
 
 

@@ -1,6 +1,7 @@
 """`sharded_ckpt.json`: its schema, its encoding, and the names of the files around it. See docs/format.md."""
 
 import math
+import operator
 import re
 from collections import Counter
 from typing import Annotated, Literal
@@ -23,10 +24,14 @@ MAX_PATH_LENGTH = 100
 MAX_DIMENSIONS = 64
 
 # Every file of a save starts with the save's ID, which is how we tell our files from the user's.
-_OUR_FILE = re.compile(r"sharded-([0-9a-f]{16})-(?:claim-[0-9]+|rank-[0-9]+\.safetensors)")
+_OUR_FILE = re.compile(r"sharded-([0-9a-f]{16})-(?:claim-[0-9]+|rank-[0-9]+(?:-kept)?\.safetensors)")
 _SEAL = b',"checksum":"%s"}\n'
 _SEAL_LENGTH = len(_SEAL % bytes(16))
 _HEAD = re.compile(rb'\{"format_version":1,"save_id":"([0-9a-f]{16})","order":([0-9]{1,19}),')
+
+_LIKENESS = operator.attrgetter("kind", "layout", "dtype", "shape", "kept")
+
+NO_VALUE = msgspec.Raw()
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Counts = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
@@ -38,13 +43,14 @@ class NewerFormat(CheckpointError):
     pass
 
 
-class File(msgspec.Struct, gc=False):
+class File(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
     rank: Count
     host: str
     size: Count
     block_size: Annotated[int, msgspec.Meta(ge=4096, le=2**26)]
     checksum: Digest  # of the file's table of block checksums
+    kept: bool = False  # it holds the rank's boxes of the entries that are marked so
 
 
 class Version(msgspec.Struct, array_like=True, gc=False):
@@ -58,7 +64,8 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     layout: Count
     dtype: str | None = None
     shape: Counts | None = None
-    value: msgspec.Raw = msgspec.Raw()
+    value: msgspec.Raw = NO_VALUE
+    kept: bool = False  # it had not changed since the save before
 
 
 class Manifest(msgspec.Struct, omit_defaults=True):
@@ -80,8 +87,13 @@ class _Preamble(msgspec.Struct):
     requires: list[str] = []
 
 
-def data_file_name(save_id: str, rank: int) -> str:
-    return f"sharded-{save_id}-rank-{rank:05d}.safetensors"
+class _Files(msgspec.Struct):
+    save_id: Digest
+    files: list[File]
+
+
+def data_file_name(save_id: str, rank: int, kept: bool = False) -> str:
+    return f"sharded-{save_id}-rank-{rank:05d}{'-kept' if kept else ''}.safetensors"
 
 
 def claim_name(save_id: str, rank: int) -> str:
@@ -121,14 +133,25 @@ def decode(data: bytes, where: str) -> Manifest:
                 f"{where} was written by a newer sharded-ckpt: it needs {needs}, and this one reads format version "
                 f"{FORMAT_VERSION}. Upgrade with `pip install --upgrade sharded-ckpt`."
             )
-        if data[-_SEAL_LENGTH:] != _SEAL % xxhash.xxh3_64_hexdigest(memoryview(data)[:-_SEAL_LENGTH]).encode():
-            raise ValueError("its checksum does not match")
+        _check_seal(data)
         manifest = msgspec.json.decode(data, type=Manifest)
-        _check_references(manifest)
-        _check_sizes(manifest)
+        _check_contents(manifest)
     except (ValueError, RecursionError) as error:
         raise damaged(where, str(error)) from error
     return manifest
+
+
+def decode_files(data: bytes, where: str) -> list[File]:
+    """Only the data files, which is much quicker. Another format version gives none."""
+    try:
+        if msgspec.json.decode(data, type=_Preamble) != _Preamble(FORMAT_VERSION):
+            return []
+        _check_seal(data)
+        listed = msgspec.json.decode(data, type=_Files)
+        _check_names(listed.files, listed.save_id)
+    except (ValueError, RecursionError) as error:
+        raise damaged(where, str(error)) from error
+    return listed.files
 
 
 def damaged(where: str, cause: str) -> Damaged:
@@ -147,42 +170,51 @@ def peek(folder: Folder) -> tuple[int, str] | None:
     return (int(match[2]), match[1].decode()) if match else None
 
 
-def _check_references(manifest: Manifest) -> None:
+def _check_seal(data: bytes) -> None:
+    if data[-_SEAL_LENGTH:] != _SEAL % xxhash.xxh3_64_hexdigest(memoryview(data)[:-_SEAL_LENGTH]).encode():
+        raise ValueError("its checksum does not match")
+
+
+def _check_names(files: list[File], save_id: str) -> None:
+    for file in files:
+        if file.name != data_file_name(save_id, file.rank, file.kept):
+            raise ValueError(f"{file.name!r} is not the name of one of its data files")
+    if len({file.name for file in files}) < len(files):
+        raise ValueError("it lists a file twice")
+
+
+def _check_contents(manifest: Manifest) -> None:
+    """No tensor is larger than its boxes, nor they than their files, so a load allocates no more than is stored."""
     if manifest.format_version < 1:
         raise ValueError(f"there is no format version {manifest.format_version}")
-    for file in manifest.files:
-        if file.name != data_file_name(manifest.save_id, file.rank):
-            raise ValueError(f"{file.name!r} is not the name of one of its data files")
-    writers = {file.rank for file in manifest.files}
-    if len(writers) < len(manifest.files):
-        raise ValueError("it lists a file twice")
-    dimensions = []
-    for layout in manifest.layouts:
-        boxes = [box for version in layout for box in version.boxes]
-        if any(writer not in writers for writer, _, _ in boxes):
-            raise ValueError("a box lies in a file that it does not list")
-        dimensions.append({len(counts) for _, offset, size in boxes for counts in (offset, size)})
-    for entry in manifest.entries:
-        if entry.layout >= len(manifest.layouts):
-            raise ValueError(f"{entry.path} refers to a layout that it does not list")
-        has_data = entry.kind in ("tensor", "blob")
-        if has_data and (entry.dtype is None or entry.shape is None or dimensions[entry.layout] - {len(entry.shape)}):
-            raise ValueError(f"{entry.path} has no dtype, or a shape that does not fit its boxes")
-
-
-def _check_sizes(manifest: Manifest) -> None:
-    """No tensor is larger than its boxes, nor they than their files, so a load allocates no more than is stored."""
+    _check_names(manifest.files, manifest.save_id)
+    files = {(file.rank, file.kept): file for file in manifest.files}
+    boxes_of = [[box for version in layout for box in version.boxes] for layout in manifest.layouts]
+    dimensions = [{len(counts) for _, offset, size in boxes for counts in (offset, size)} for boxes in boxes_of]
     volumes = [{sum(math.prod(size) for _, _, size in each.boxes) for each in layout} for layout in manifest.layouts]
-    bytes_per_element = [0] * len(manifest.layouts)
-    for entry in manifest.entries:
-        if entry.kind in ("tensor", "blob") and entry.shape is not None:
-            if volumes[entry.layout] != {math.prod(entry.shape)}:
-                raise ValueError(f"the stored pieces of {'.'.join(map(str, entry.path))} overlap or leave a gap")
-            bytes_per_element[entry.layout] += DTYPES[entry.dtype].itemsize if entry.dtype in DTYPES else 1
-    claimed: Counter[int] = Counter()
-    for layout, weight in zip(manifest.layouts, bytes_per_element, strict=True):
-        for writer, _, size in (box for version in layout for box in version.boxes):
-            claimed[writer] += weight * math.prod(size)
-    for file in manifest.files:
-        if claimed[file.rank] > file.size:
-            raise ValueError(f"its tensors are larger than their file, {file.name}")
+    bytes_per_element: Counter[tuple[int, bool]] = Counter()
+    # Most entries are like many others, and are checked once.
+    for likeness, count in Counter(map(_LIKENESS, manifest.entries)).items():
+        kind, layout, dtype, shape, kept = likeness
+        if layout >= len(manifest.layouts):
+            raise ValueError(f"{_first_like(manifest, likeness)} refers to a layout that it does not list")
+        if kind not in ("tensor", "blob"):
+            continue
+        if dtype is None or shape is None or dimensions[layout] - {len(shape)}:
+            raise ValueError(f"{_first_like(manifest, likeness)} has no dtype, or a shape that does not fit its boxes")
+        if volumes[layout] != {math.prod(shape)}:
+            raise ValueError(f"the stored pieces of {_first_like(manifest, likeness)} overlap or leave a gap")
+        bytes_per_element[layout, kept] += count * (DTYPES[dtype].itemsize if dtype in DTYPES else 1)
+    claimed: Counter[tuple[int, bool]] = Counter()
+    for (layout, kept), weight in bytes_per_element.items():
+        for writer, _, size in boxes_of[layout]:
+            claimed[writer, kept] += weight * math.prod(size)
+    for key, size_of_boxes in claimed.items():
+        if key not in files:
+            raise ValueError("a box lies in a file that it does not list")
+        if size_of_boxes > files[key].size:
+            raise ValueError(f"its tensors are larger than their file, {files[key].name}")
+
+
+def _first_like(manifest: Manifest, likeness: object) -> str:
+    return ".".join(map(str, next(entry.path for entry in manifest.entries if _LIKENESS(entry) == likeness)))

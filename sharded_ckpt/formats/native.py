@@ -7,7 +7,8 @@ from typing import Any
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats import manifest, values
-from sharded_ckpt.formats.datafile import CheckedFile, path_name
+from sharded_ckpt.formats.checked_file import CheckedFile
+from sharded_ckpt.formats.datafile import path_name
 from sharded_ckpt.formats.manifest import RANDOM_STREAMS, Entry
 from sharded_ckpt.formats.stored import FileFacts, Source, StoredTensor, View
 from sharded_ckpt.memory import bytes_of, dtype_named
@@ -28,8 +29,8 @@ class NativeSource(Source):
         self.files = {
             file.name: FileFacts(file.size, f"rank {file.rank} on host {file.host}") for file in self.manifest.files
         }
-        self._file_of_rank = {file.rank: file for file in self.manifest.files}
-        self._boxes: dict[tuple[int, int], tuple[list[Box], list[str]]] = {}
+        self._file_names = {(file.rank, file.kept): file.name for file in self.manifest.files}
+        self._boxes: dict[tuple[int, int, bool], tuple[list[Box], list[str]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeSource, (self._data, self.where)
@@ -47,11 +48,11 @@ class NativeSource(Source):
         """One version of the entry with this number, which is a tensor or a blob."""
         entry = self.manifest.entries[number]
         assert entry.dtype is not None and entry.shape is not None
-        if (entry.layout, version) not in self._boxes:
+        if (key := (entry.layout, version, entry.kept)) not in self._boxes:
             listed = self.manifest.layouts[entry.layout][version].boxes
             boxes = [Box(offset, size) for _, offset, size in listed]
-            self._boxes[entry.layout, version] = boxes, [self._file_of_rank[writer].name for writer, _, _ in listed]
-        boxes, names = self._boxes[entry.layout, version]
+            self._boxes[key] = boxes, [self._file_names[writer, entry.kept] for writer, _, _ in listed]
+        boxes, names = self._boxes[key]
         dtype = dtype_named(entry.dtype)
         order = number - (dtype.itemsize << 32)
         return StoredTensor(dotted(entry.path), dtype, entry.shape, boxes, names, path_name(entry.path), order)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -68,7 +69,8 @@ def tiles(boxes: Sequence[Box], region: Box) -> bool:
     return not any(corners.values())
 
 
-def row_major_strides(shape: Sequence[int]) -> Shape:
+@lru_cache(4096)
+def row_major_strides(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * shape[dim]

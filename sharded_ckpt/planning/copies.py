@@ -9,13 +9,20 @@ MAX_GATHERED_BYTES = 64 * 2**20
 
 
 class Written(NamedTuple):
-    size: int
-    has_shards: bool  # False if the file holds only the rank's own values, such as its random state
+    """One rank's files."""
+
+    sizes: tuple[tuple[str, int], ...]  # by name
+    has_shards: bool  # False if they hold only the rank's own values, such as its random state
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.sizes)
 
 
 class Copy(NamedTuple):
     sender: int  # who wrote the file
     receiver: int
+    name: str
     size: int
 
 
@@ -43,5 +50,5 @@ def plan_copies(disks: Sequence[int], files: Mapping[int, Written], replicas: in
         for step in steps:
             receivers = members[ring[(here + step) % len(ring)]]
             receiver = receivers[members[disks[sender]].index(sender) % len(receivers)]
-            turns.append((step, Copy(sender, receiver, file.size)))
+            turns += [(step, Copy(sender, receiver, name, size)) for name, size in file.sizes]
     return [copy for _, copy in sorted(turns)]

@@ -6,7 +6,8 @@ of distinct layouts and not ranks times tensors.
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -46,12 +47,16 @@ _ABSENT = -1
 
 
 class Inventory(NamedTuple):
-    """What one rank holds. The arrays have one element for each of its nodes."""
+    """What one rank holds."""
 
     sections: Sequence[Hashable]  # digests of runs of nodes; most are the same on all ranks
     holdings: Sequence[Holding]
-    holding_of: NDArray[np.int32]
-    fingerprints: NDArray[np.uint64]  # of the content, unless all ranks are known to hold one tensor
+    holding_of: NDArray[np.int32]  # for each of its nodes
+
+    def needing_proof(self) -> NDArray[np.intp]:
+        """The nodes with content that not all ranks are known to share."""
+        doubtful = np.array([bool(boxes) and peers is not None for boxes, peers in self.holdings])
+        return np.flatnonzero(doubtful[self.holding_of])
 
 
 class Version(NamedTuple):
@@ -66,7 +71,8 @@ class WritePlan:
     nodes: list[Node]
     layout_of: list[int]
     layouts: list[tuple[Version, ...]]
-    writes: list[NDArray[np.bool_]]  # for each rank, whether it writes each of its nodes
+    rows_of_rank: list[NDArray[np.intp]]  # where each of a rank's nodes is in `nodes`
+    writes: list[bytes]  # for each rank, a bit for each of its nodes
     fingerprints: NDArray[np.uint64]  # nodes x ranks
 
 
@@ -79,44 +85,67 @@ def dotted(path: Sequence[object]) -> str:
     return ".".join(map(str, path))
 
 
-def plan_writes(
-    inventories: Sequence[Inventory], sections: Mapping[Hashable, Sequence[Node]], home: Collection[int]
-) -> WritePlan:
-    """Plan a save. Of the ranks that hold the same box, those in `home` (rank 0's disk) are preferred."""
-    index: dict[Node, int] = {}
-    rows_of_section: dict[Hashable, NDArray[np.intp]] = {}
-    for inventory in inventories:
-        for digest in inventory.sections:
-            if digest not in rows_of_section:
-                numbers = [index.setdefault(node, len(index)) for node in sections[digest]]
-                rows_of_section[digest] = np.array(numbers, dtype=np.intp)
-    rows_of_rank = [np.concatenate([rows_of_section[digest] for digest in each.sections]) for each in inventories]
-    held = np.full((len(index), len(inventories)), _ABSENT, dtype=np.int32)
-    fingerprints = np.zeros(held.shape, dtype=np.uint64)
-    for rank, (inventory, rows) in enumerate(zip(inventories, rows_of_rank, strict=True)):
-        held[rows, rank] = inventory.holding_of
-        fingerprints[rows, rank] = inventory.fingerprints
-    uniform = (fingerprints == fingerprints[:, :1]).all(axis=1).tolist()
+class Planner:
+    """Plans saves of one layout. The plan is reused while the disks are the same, and the same ranks' contents agree."""
 
-    layouts = _Layouts(inventories, frozenset(home))
-    layout_of = [
-        layouts.choose(node, held[row], None if uniform[row] else _labels(fingerprints[row]))
-        for row, node in enumerate(index)
-    ]
-    writers = np.zeros((len(layouts.distinct), len(inventories)), dtype=np.bool_)
-    for number, layout in enumerate(layouts.distinct):
-        writers[number, [rank for version in layout for rank, _, _ in version.boxes]] = True
-    layout_numbers = np.array(layout_of, dtype=np.intp)
-    writes = [writers[layout_numbers[rows], rank] for rank, rows in enumerate(rows_of_rank)]
-    return WritePlan(list(index), layout_of, list(layouts.distinct), writes, fingerprints)
+    def __init__(self, inventories: Sequence[Inventory], sections: Mapping[Hashable, Sequence[Node]]) -> None:
+        index: dict[Node, int] = {}
+        rows_of_section: dict[Hashable, NDArray[np.intp]] = {}
+        for digest in dict.fromkeys(digest for inventory in inventories for digest in inventory.sections):
+            numbers = [index.setdefault(node, len(index)) for node in sections[digest]]
+            rows_of_section[digest] = np.array(numbers, dtype=np.intp)
+        self._nodes = list(index)
+        self._holdings = [inventory.holdings for inventory in inventories]
+        self._rows_of_rank = [np.concatenate([rows_of_section[d] for d in each.sections]) for each in inventories]
+        self._held = np.full((len(index), len(inventories)), _ABSENT, dtype=np.int32)
+        self._proved_rows = []
+        for rank, (inventory, rows) in enumerate(zip(inventories, self._rows_of_rank, strict=True)):
+            self._held[rows, rank] = inventory.holding_of
+            self._proved_rows.append(rows[inventory.needing_proof()])
+        self._last: tuple[object, WritePlan] | None = None
+
+    def plan(self, fingerprints: Sequence[NDArray[np.uint64]], home: Collection[int]) -> WritePlan:
+        """`fingerprints` are each rank's, of the nodes that need proof.
+
+        Of the ranks that hold the same box, those in `home` (rank 0's disk) are preferred.
+        """
+        matrix = np.zeros(self._held.shape, dtype=np.uint64)
+        for rank, (rows, values) in enumerate(zip(self._proved_rows, fingerprints, strict=True)):
+            matrix[rows, rank] = values
+        labels = {row: _labels(matrix[row]) for row in np.flatnonzero((matrix != matrix[:, :1]).any(axis=1)).tolist()}
+        conditions = frozenset(home), {row: each.tobytes() for row, each in labels.items()}
+        if self._last is None or self._last[0] != conditions:
+            self._last = conditions, self._plan(labels, frozenset(home), matrix)
+        return replace(self._last[1], fingerprints=matrix)
+
+    def _plan(
+        self, labels: Mapping[int, NDArray[np.intp]], home: frozenset[int], fingerprints: NDArray[np.uint64]
+    ) -> WritePlan:
+        nodes, layouts = self._nodes, _Layouts(self._holdings, home)
+        layout_of = np.zeros(len(nodes), dtype=np.intp)
+        # Largest first: that spreads replicas evenly, and a large tensor keeps its writer when small ones come and go.
+        for row in sorted(range(len(nodes)), key=lambda row: -prod(nodes[row].shape or ())):
+            layout_of[row] = layouts.choose(nodes[row], self._held[row], labels.get(row))
+        writers = np.zeros((len(layouts.distinct), len(self._holdings)), dtype=np.bool_)
+        for number, layout in enumerate(layouts.distinct):
+            writers[number, [rank for version in layout for rank, _, _ in version.boxes]] = True
+        written = [
+            np.packbits(writers[layout_of[rows], rank]).tobytes() for rank, rows in enumerate(self._rows_of_rank)
+        ]
+        return WritePlan(nodes, layout_of.tolist(), list(layouts.distinct), self._rows_of_rank, written, fingerprints)
+
+
+def chosen(bits: bytes) -> list[int]:
+    """The numbers of the nodes whose bit is set."""
+    return np.flatnonzero(np.unpackbits(np.frombuffer(bits, dtype=np.uint8))).tolist()
 
 
 class _Layouts:
     """The distinct layouts so far, and how much each replica has been given to write."""
 
-    def __init__(self, inventories: Sequence[Inventory], home: frozenset[int]) -> None:
+    def __init__(self, holdings: Sequence[Sequence[Holding]], home: frozenset[int]) -> None:
         self.distinct: dict[tuple[Version, ...], int] = {}
-        self._inventories = inventories
+        self._holdings = holdings
         self._home = home
         self._classes: dict[Hashable, tuple[list[_Candidate], int, dict[int, int]]] = {}
         self._load: dict[int, list[int]] = {}
@@ -132,7 +161,7 @@ class _Layouts:
         if replicas > 1 and node.shape is not None:
             load = self._load.setdefault(replicas, [0] * replicas)
             turn = load.index(min(load))
-            load[turn] += whole(node.shape).volume
+            load[turn] += prod(node.shape)
         if turn not in layout_of_turn:
             layout = tuple(_version(candidate, turn, replicas) for candidate in candidates)
             layout_of_turn[turn] = self.distinct.setdefault(layout, len(self.distinct))
@@ -146,7 +175,7 @@ class _Layouts:
         if (held == NO_BOXES).any():
             groups[None] = {}
         for rank in np.flatnonzero(held > NO_BOXES).tolist():
-            boxes, peers = self._inventories[rank].holdings[held[rank]]
+            boxes, peers = self._holdings[rank][held[rank]]
             groups[rank if peers == () else peers][rank] = boxes
         # Separate groups share one stored value only where their contents proved equal.
         equal: defaultdict[Hashable, dict[int, tuple[Box, ...]]] = defaultdict(dict)

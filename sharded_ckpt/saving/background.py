@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sharded_ckpt.formats.datafile import Piece
-from sharded_ckpt.memory import collector_paused, copy_values, synchronize
+from sharded_ckpt.memory import collector_paused, copy_values, is_raw, synchronize
 from sharded_ckpt.ranks.in_flight import PendingSave, after_commit, launch, settle
 from sharded_ckpt.saving.save import Save
 
@@ -25,19 +24,24 @@ class _Stage:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     @torch.inference_mode()
-    def copy(self, pieces: Sequence[Piece]) -> list[Piece]:
-        sources = [piece.data for piece in pieces]
+    def copy(self, sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         on_gpu = any(source.is_cuda for source in sources)
         self._lay_out([(source.dtype, source.shape) for source in sources], pinned=on_gpu)
+        plain_views, plain_sources, others = [], [], []
         for view, source in zip(self._views, sources, strict=True):
-            if source.is_cuda:
+            if is_raw(source):
+                plain_views.append(view)
+                plain_sources.append(source)
+            elif source.is_cuda:
                 self._start_download(view, source)
-            elif source.is_contiguous():
-                view.copy_(source)
+                others.append(source)
             else:
                 copy_values(view, source)
-        synchronize(sources)
-        return [Piece(piece.path, piece.offset, view) for piece, view in zip(pieces, self._views, strict=True)]
+                others.append(source)
+        if plain_views:
+            torch._foreach_copy_(plain_views, plain_sources)
+        synchronize(others)
+        return self._views
 
     def _start_download(self, view: torch.Tensor, source: torch.Tensor) -> None:
         # `Save.prepare` has waited for the device, so whichever stream produced this tensor has finished.
@@ -72,6 +76,6 @@ _stage = _Stage()
 def start(save: Save) -> PendingSave:
     """Copy a prepared save's pieces, and write them in the background."""
     with save.guarded(), collector_paused():
-        save.pieces = _stage.copy(save.pieces)
+        save.views = _stage.copy(save.views)
     save.team.progress.on_terminal = False  # training's own progress bar is there
     return launch(save.write)

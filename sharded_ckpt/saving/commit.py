@@ -112,23 +112,31 @@ class Clock:
 
     def __init__(self) -> None:
         self._newest = 0
-        self._looked_at: set[str] = set()
+        self._orders: dict[str, int] = {}  # by path, as they were when last seen
 
-    def observe(self, order: int) -> None:
+    def observe(self, order: int, folder: Folder | None = None) -> None:
         if order < _MAX_CREDIBLE_ORDER:
             self._newest = max(self._newest, order)
+            if folder is not None:
+                self._orders[folder.path] = order
 
-    def next_beside(self, folder: Folder, advance: Callable[[], None] = lambda: None) -> int:
+    def look_beside(self, folder: Folder, advance: Callable[[], None] = lambda: None) -> Folder | None:
+        """Observe the checkpoints at and beside a folder, and return the newest."""
         siblings = []
         with suppress(OSError):
             parent = folder.parent()
-            siblings = [parent.child(name) for name in parent.folders() if parent / name not in self._looked_at]
+            siblings = [parent.child(name) for name in parent.folders() if parent / name != folder.path]
+        self._orders.pop(folder.path, None)
         for each in (folder, *siblings):
-            advance()
-            with suppress(OSError, CheckpointError):
-                if (head := manifest.peek(each)) is not None:
-                    self.observe(head[0])
-                    self._looked_at.add(each.path)
+            if each.path not in self._orders:
+                advance()
+                with suppress(OSError, CheckpointError):
+                    if (head := manifest.peek(each)) is not None:
+                        self.observe(head[0], each)
+        known = [each for each in (folder, *siblings) if each.path in self._orders]
+        return max(known, key=lambda each: self._orders[each.path], default=None)
+
+    def next(self) -> int:
         return max(time.time_ns(), self._newest + 1)
 
 

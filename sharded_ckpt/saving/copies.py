@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 
 import torch
 
-from sharded_ckpt.formats.manifest import data_file_name
 from sharded_ckpt.memory import Scratch, bytes_of
 from sharded_ckpt.planning.copies import Copy
 from sharded_ckpt.ranks.link import Link
@@ -13,8 +12,11 @@ from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.storage.base import Folder
 
 
-def make_copies(team: Team, folder: Folder, save_id: str, copies: Sequence[Copy], chunk_bytes: int) -> None:
+def make_copies(team: Team, folder: Folder, copies: Sequence[Copy], chunk_bytes: int) -> None:
     """Carry out this rank's part. `chunk_bytes` must be the same on all ranks."""
+
+    def link_for(copy: Copy) -> Link:
+        return Link(team, f"copy/{copy.name}", copy.sender, copy.receiver)
 
     def chunks(copy: Copy, scratch: Scratch) -> Iterator[tuple[int, torch.Tensor]]:
         for offset in range(0, copy.size, chunk_bytes):
@@ -26,8 +28,7 @@ def make_copies(team: Team, folder: Folder, save_id: str, copies: Sequence[Copy]
         scratch = Scratch()
         for copy in copies:
             if copy.sender == team.rank:
-                name = data_file_name(save_id, copy.sender)
-                with closing(Link(team, "copy", team.rank, copy.receiver)) as link, closing(folder.open(name)) as file:
+                with closing(link_for(copy)) as link, closing(folder.open(copy.name)) as file:
                     for offset, chunk in chunks(copy, scratch):
                         with team.working():
                             file.read_into(bytes_of(chunk), offset)
@@ -37,8 +38,8 @@ def make_copies(team: Team, folder: Folder, save_id: str, copies: Sequence[Copy]
         scratch = Scratch()
         for copy in copies:
             if copy.receiver == team.rank:
-                name = data_file_name(save_id, copy.sender)
-                with closing(Link(team, "copy", copy.sender, team.rank)) as link, ExitStack() as stack:
+                name = copy.name
+                with closing(link_for(copy)) as link, ExitStack() as stack:
                     # It is there already if two ranks were wrongly thought to have separate disks.
                     file = stack.enter_context(folder.create(name, chunk_bytes)) if folder.size(name) is None else None
                     for _, chunk in chunks(copy, scratch):

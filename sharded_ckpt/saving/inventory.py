@@ -4,19 +4,31 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 
-from sharded_ckpt.adapters.flatten import Flattened
+from sharded_ckpt.adapters.flatten import Listing
 from sharded_ckpt.adapters.shards import Peers, Shards
 from sharded_ckpt.errors import name_ranks, some
 from sharded_ckpt.formats.datafile import host_chunks
 from sharded_ckpt.memory import Scratch, dtype_named, tensor_of
 from sharded_ckpt.options import Options
-from sharded_ckpt.planning.writes import COMMON_HOLDINGS, NO_DATA, Holding, Inventory, Node, Path, WritePlan, dotted
+from sharded_ckpt.planning.writes import (
+    COMMON_HOLDINGS,
+    NO_DATA,
+    Holding,
+    Inventory,
+    Node,
+    Path,
+    Version,
+    WritePlan,
+    dotted,
+)
 from sharded_ckpt.ranks.team import Team
 
 # Nodes are sent in runs, and only by the first rank that has each run.
@@ -24,34 +36,47 @@ _SECTION_NODES = 256
 _FINGERPRINT_BYTES = 8
 
 
-def take_inventory(flat: Flattened, team: Team, options: Options) -> tuple[Inventory, dict[Hashable, list[Node]]]:
-    """This rank's inventory, and the sections of nodes that it refers to."""
-    bounds = [*flat.entry_starts, len(flat.nodes)]
+class Stock(NamedTuple):
+    """One listing, as this rank can describe it to the planner."""
+
+    digest: bytes  # of the inventory, and so of the layout
+    inventory: Inventory
+    sections: dict[Hashable, list[Node]]  # that the inventory refers to
+    fingerprints: NDArray[np.uint64]
+
+
+def take_stock(listing: Listing, team: Team, options: Options) -> Stock:
+    bounds = [*listing.entry_starts, len(listing.nodes)]
     runs = [
-        flat.nodes[start : min(start + _SECTION_NODES, stop)]
+        listing.nodes[start : min(start + _SECTION_NODES, stop)]
         for first, stop in itertools.pairwise(bounds)
         for start in range(first, stop, _SECTION_NODES)
     ] or [[]]
-    sections: dict[Hashable, list[Node]] = {xxhash.xxh3_128_digest(msgspec.msgpack.encode(run)): run for run in runs}
+    sections: dict[Hashable, list[Node]] = {_digest(run): run for run in runs}
 
     in_team = functools.cache(functools.partial(_peers_in_team, {rank: n for n, rank in enumerate(team.global_ranks)}))
     holdings = {holding: number for number, holding in enumerate(COMMON_HOLDINGS)}
     # Hashing a thousand peers for each tensor would be slow, and tensors of one mesh share that tuple.
-    by_identity: dict[Hashable, tuple[int, bool]] = {}
-    holding_of, fingerprints = [NO_DATA] * len(flat.nodes), [0] * len(flat.nodes)
+    by_identity: dict[Hashable, int] = {}
+
+    def holding_of(shards: Shards) -> int:
+        key = (shards.boxes, id(shards.peers))
+        if (number := by_identity.get(key)) is None:
+            number = by_identity[key] = holdings.setdefault(Holding(shards.boxes, in_team(shards.peers)), len(holdings))
+        return number
+
+    numbers = [NO_DATA if shards is None else holding_of(shards) for shards in listing.shards]
+    inventory = Inventory(list(sections), list(holdings), np.array(numbers, dtype=np.int32))
     scratch = Scratch()
-    for index, shards in enumerate(flat.shards):
-        if shards is None:
-            continue
-        key = (shards.shape, shards.boxes, id(shards.peers))
-        if key not in by_identity:
-            peers = in_team(shards.peers)
-            by_identity[key] = holdings.setdefault(Holding(shards.boxes, peers), len(holdings)), peers is not None
-        holding_of[index], needs_proof = by_identity[key]
-        if needs_proof:
-            fingerprints[index] = _fingerprint(shards, scratch, team, options)
-    arrays = np.array(holding_of, dtype=np.int32), np.array(fingerprints, dtype=np.uint64)
-    return Inventory(list(sections), list(holdings), *arrays), sections
+    with torch.inference_mode():
+        doubtful = (listing.shards[index] for index in inventory.needing_proof().tolist())
+        fingerprints = [_fingerprint(shards, scratch, team, options) for shards in doubtful if shards is not None]
+    digest = _digest((inventory.sections, inventory.holdings, numbers))
+    return Stock(digest, inventory, sections, np.array(fingerprints, dtype=np.uint64))
+
+
+def _digest(value: object) -> bytes:
+    return xxhash.xxh3_128_digest(msgspec.msgpack.encode(value))
 
 
 def _peers_in_team(team_rank_of: dict[int, int], peers: Peers) -> Peers | None:
@@ -61,31 +86,29 @@ def _peers_in_team(team_rank_of: dict[int, int], peers: Peers) -> Peers | None:
 
 def _fingerprint(shards: Shards, scratch: Scratch, team: Team, options: Options) -> int:
     """A hash of the content. A tensor that fits is its own fingerprint, so rank 0 can name counters that differ."""
-    with torch.inference_mode():
-        chunks = (chunk for view in shards.views for chunk in host_chunks(view, scratch, options.chunk_bytes))
-        if sum(view.nbytes for view in shards.views) <= _FINGERPRINT_BYTES:
-            return int.from_bytes(b"".join(map(bytes, chunks)), "little")
-        digest = xxhash.xxh3_64()
-        for chunk in chunks:
-            digest.update(chunk)
-            team.advance()
-        return digest.intdigest()
+    chunks = (chunk for view in shards.views for chunk in host_chunks(view, scratch, options.chunk_bytes))
+    if sum(view.nbytes for view in shards.views) <= _FINGERPRINT_BYTES:
+        return int.from_bytes(b"".join(map(bytes, chunks)), "little")
+    digest = xxhash.xxh3_64()
+    for chunk in chunks:
+        digest.update(chunk)
+        team.advance()
+    return digest.intdigest()
 
 
-def uneven_steps(plan: WritePlan) -> str | None:
+def uneven_steps(*plans: WritePlan) -> str | None:
     """A warning if ranks disagree about an optimizer's step count, which means that some of them lost their state."""
     counts: defaultdict[Path, dict[str, list[int]]] = defaultdict(dict)
-    rows: defaultdict[Path, list[int]] = defaultdict(list)
-    for row, node in enumerate(plan.nodes):
-        if node.path[-1] == "step" and node.path[-3:-2] == ("state",) and node.kind in ("tensor", "value"):
-            rows[node.path].append(row)
-    for path, found in rows.items():
-        if len(found) > 1 or len(plan.layouts[plan.layout_of[found[0]]]) > 1:
-            for row in found:
-                for version in plan.layouts[plan.layout_of[row]]:
-                    ranks = [rank for start, stop in version.ranks for rank in range(start, stop)]
-                    count = _count(plan.nodes[row], int(plan.fingerprints[row, ranks[0]]))
-                    counts[path].setdefault(count, []).extend(ranks)
+    versions: defaultdict[Path, list[tuple[WritePlan, int, Version]]] = defaultdict(list)
+    for plan in plans:
+        for row, node in enumerate(plan.nodes):
+            if node.path[-1] == "step" and node.path[-3:-2] == ("state",) and _holds_a_count(node):
+                versions[node.path] += [(plan, row, version) for version in plan.layouts[plan.layout_of[row]]]
+    for path, found in versions.items():
+        for plan, row, version in found if len(found) > 1 else ():
+            ranks = [rank for start, stop in version.ranks for rank in range(start, stop)]
+            count = _count(plan.nodes[row], int(plan.fingerprints[row, ranks[0]]))
+            counts[path].setdefault(count, []).extend(ranks)
     if not counts:
         return None
     described = (
@@ -96,6 +119,10 @@ def uneven_steps(plan: WritePlan) -> str | None:
         f"The ranks disagree about the optimizer's step count: {some(described, 3)}. Each rank's value is saved, but "
         "this usually means that an earlier resume restored the optimizer on only some ranks."
     )
+
+
+def _holds_a_count(node: Node) -> bool:
+    return node.kind == "tensor" or (node.kind == "value" and node.value is not None)
 
 
 def _count(node: Node, fingerprint: int) -> str:

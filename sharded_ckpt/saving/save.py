@@ -1,29 +1,29 @@
 """One save, in two halves: `prepare` needs the live state, and `write` needs only the pieces that it chose."""
 
-import secrets
+import functools
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-import msgspec
-import numpy as np
-from numpy.typing import NDArray
+import torch
 
-from sharded_ckpt.adapters.flatten import Flattened
-from sharded_ckpt.errors import CheckpointError, count_ranks, some
+from sharded_ckpt.adapters.flatten import Flattened, Listing
+from sharded_ckpt.errors import count_ranks
 from sharded_ckpt.folders import drop_supplements
 from sharded_ckpt.formats import datafile, manifest
-from sharded_ckpt.formats.datafile import Piece
+from sharded_ckpt.formats.datafile import Piece, path_name
 from sharded_ckpt.memory import collector_paused, synchronize
 from sharded_ckpt.notices import log, size_text, warn
 from sharded_ckpt.planning.copies import Copy, Written, fits_on_one_disk, plan_copies
-from sharded_ckpt.planning.writes import Inventory, Node, WritePlan, plan_writes
+from sharded_ckpt.planning.sharing import bits_of, plan_kept
+from sharded_ckpt.planning.writes import chosen
 from sharded_ckpt.ranks.assembly import agree_on_path, assemble
-from sharded_ckpt.ranks.team import SharedFailure
 from sharded_ckpt.saving import commit
+from sharded_ckpt.saving.assignment import Answer, Assignment, Offer
 from sharded_ckpt.saving.copies import make_copies
-from sharded_ckpt.saving.inventory import take_inventory, uneven_steps
+from sharded_ckpt.saving.inventory import take_stock
+from sharded_ckpt.saving.sharing import Inheritance, earlier_files
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import PathLike, open_folder
 
@@ -31,8 +31,9 @@ _IN_DOUBT = " The path holds what it held before, or the whole new checkpoint."
 
 
 class _Report(NamedTuple):
-    file: manifest.File | None
+    files: list[manifest.File]
     has_shards: bool
+    shared_bytes: int
     order: int
 
 
@@ -41,18 +42,21 @@ class Save:
         self._started = time.monotonic()
         self._typed = path
         self.team, self.options = assemble(f"save {path}", given, alone=alone)
-        self.pieces: list[Piece] = []
+        self.views: list[torch.Tensor] = []  # what this rank writes; a background save puts copies here
         self.on_behalf_of: tuple[str, int] | None = None  # the stamp and world size of a job whose rank 0 saves alone
         self.logged = True
-        self._has_shards = False
+        self._chosen: list[tuple[Listing, list[int]]] = []  # the layout and the values, with the nodes to write
         self._folder: Folder | None = None
         self._made_folder = False
         self._save_id = ""
         self._disks: list[int] = []
-        self._received: list[int] = []  # the ranks whose files this one makes copies of
+        self._received: list[str] = []  # the files that this rank makes copies of
         self._bound = False  # whether a manifest may come to name this rank's files, which must then stay
-        self._plan: WritePlan | None = None  # on rank 0
-        self._manifest: manifest.Manifest | None = None  # on rank 0
+        # On rank 0:
+        self._assignment = Assignment()
+        self._kept: frozenset[int] = frozenset()
+        self._shared_bytes = 0
+        self._manifest: manifest.Manifest | None = None
 
     def prepare(self, flatten: Callable[[], Flattened]) -> None:
         """Agree on who writes what. Storage is first touched once every rank's state has proved storable."""
@@ -60,42 +64,45 @@ class Save:
         with self.guarded(), collector_paused():
             self.path = agree_on_path(team, self._typed)
             flat = flatten()
-            synchronize(view for shards in flat.shards if shards is not None for view in shards.views)
-            inventory, sections = take_inventory(flat, team, self.options)
-            self._save_id, asked = team.scatter(inventory.sections, _begin)
+            listings = flat.layout, flat.values
+            synchronize(view for shards in flat.layout.shards if shards is not None for view in shards.views)
+            stocks = [take_stock(listing, team, self.options) for listing in listings]
+            question = team.scatter(Offer.of(stocks), self._assignment.ask)
+            self._save_id = question.save_id
             self._folder = open_folder(self.path, self.options.storage_options)
             self._made_folder = self._folder.kind() == "missing"
             self._disks = commit.claim_disks(team, self._folder, self._save_id)
-            report = inventory, {digest: sections[digest] for digest in asked}, flat.untrusted
-            for index in np.flatnonzero(team.scatter(report, self._assign)).tolist():
-                shards = flat.shards[index]
-                assert shards is not None
-                path = flat.nodes[index].path
-                self._has_shards |= bool(shards.peers)
-                self.pieces += [
-                    Piece(path, box.offset, view) for box, view in zip(shards.boxes, shards.views, strict=True)
-                ]
+            home = [rank for rank, disk in enumerate(self._disks) if disk == 0]
+            assign = functools.partial(self._assignment.assign, home=home, weights_only=self.options.weights_only)
+            writes = team.scatter(Answer.to(question, stocks, flat.untrusted), assign)
+            self._chosen = [(listing, chosen(bits)) for listing, bits in zip(listings, writes, strict=True)]
+            self.views = [
+                view
+                for listing, nodes in self._chosen
+                for node in nodes
+                if (shards := listing.shards[node]) is not None
+                for view in shards.views
+            ]
 
     def write(self) -> None:
         team, folder = self.team, self._folder
         assert folder is not None
         with self.guarded():
-            team.expect(sum(piece.data.nbytes for piece in self.pieces))
-            (file,) = team.run([self._write_file]) if self.pieces else (None,)
-            self.pieces = []
-            order = commit.clock.next_beside(folder, team.advance) if self._leads_disk() else 0
+            report = self._write_files(folder)
             self._bound = team.rank != 0 and not any(self._disks)
             # No rank is answered until every file is synced.
-            copies, chunk_bytes, data = team.scatter(_Report(file, self._has_shards, order), self._conclude)
+            copies, chunk_bytes, data = team.scatter(report, self._conclude)
             if copies:
-                self._received = [copy.sender for copy in copies if copy.receiver == team.rank]
-                make_copies(team, folder, self._save_id, copies, chunk_bytes)
+                self._received = [copy.name for copy in copies if copy.receiver == team.rank]
+                make_copies(team, folder, copies, chunk_bytes)
             self._clear_away(folder, self._commit(folder, data))
             team.finish()
         if self._manifest is not None:
-            commit.clock.observe(self._manifest.order)
+            commit.clock.observe(self._manifest.order, folder)
         if self._manifest is not None and self.logged:
             size = size_text(len(data) + sum(file.size for file in self._manifest.files))
+            if self._shared_bytes:
+                size += f" ({size_text(self._shared_bytes)} shared with the checkpoint before)"
             ranks = count_ranks(team.size) if self.on_behalf_of is None else f"rank 0 of {self.on_behalf_of[1]}"
             log.info("Saved %s: %s from %s in %.2f s", self.path, size, ranks, time.monotonic() - self._started)
 
@@ -117,18 +124,74 @@ class Save:
             commit.discard(folder, self._save_id)
         else:
             with suppress(Exception):
-                for rank in (self.team.rank, *self._received):
-                    folder.delete(manifest.data_file_name(self._save_id, rank))
+                own = [manifest.data_file_name(self._save_id, self.team.rank, kept) for kept in (False, True)]
+                for name in (*own, *self._received):
+                    folder.delete(name)
                 folder.delete(manifest.claim_name(self._save_id, self.team.rank))
         if self._made_folder:
             folder.remove_if_empty()
 
-    def _write_file(self) -> manifest.File:
-        assert self._folder is not None
-        with self.team.working():
-            return datafile.write(
-                self._folder, self._save_id, self.team.rank, self.pieces, self.options, self.team.advance
-            )
+    def _write_files(self, folder: Folder) -> _Report:
+        team = self.team
+        layout = self._chosen[0][0].nodes
+        with collector_paused():
+            pieces, has_shards = self._take_pieces()
+        team.expect(sum(piece.data.nbytes for piece in pieces))
+        newest = commit.clock.look_beside(folder, team.advance) if self._leads_disk() else None
+        name = manifest.data_file_name(self._save_id, team.rank, kept=True)
+        inheritance = Inheritance(folder, name, self.options, team.advance)
+        kept_nodes = self._agree_on_kept(inheritance, newest, pieces, len(layout))
+
+        def write() -> tuple[list[manifest.File], int]:
+            kept = [piece for piece in pieces if piece.node in kept_nodes]
+            changed = [piece for piece in pieces if piece.node not in kept_nodes]
+            with team.working():
+                linked = inheritance.settle(kept, (path_name(node.path) for node in layout))
+                shared = sum(piece.data.nbytes for piece in kept) if linked else 0
+                team.advance(shared)
+                files = [
+                    datafile.write(folder, self._save_id, team.rank, is_kept, each, self.options, team.advance)
+                    for is_kept, each in ((False, changed), (True, [] if linked else kept))
+                    if each
+                ]
+            return [*files, linked] if linked else files, shared
+
+        ((files, shared),) = team.run([write]) if pieces else (([], 0),)
+        return _Report(files, has_shards, shared, commit.clock.next() if self._leads_disk() else 0)
+
+    def _take_pieces(self) -> tuple[list[Piece], bool]:
+        """What to write, and whether any of it is a shard. This lets go of the live state."""
+        pieces, has_shards, views = [], False, iter(self.views)
+        for number, (listing, nodes) in enumerate(self._chosen):
+            for node in nodes:
+                shards, address = listing.shards[node], path_name(listing.nodes[node].path)
+                assert shards is not None
+                has_shards |= bool(shards.peers)
+                for box in shards.boxes:
+                    pieces.append(Piece(None if number else node, address, box, next(views)))
+        self._chosen, self.views = [], []
+        return pieces, has_shards
+
+    def _agree_on_kept(
+        self, inheritance: Inheritance, newest: Folder | None, pieces: list[Piece], nodes: int
+    ) -> set[int]:
+        """This rank's nodes that no rank has changed since the `newest` checkpoint."""
+        team = self.team
+        worth_a_look = team.rank == 0 and newest is not None and newest.may_have_links
+        offers = earlier_files(newest, team.size) if newest is not None and worth_a_look else None
+        earlier = team.scatter(None, lambda _: offers or [None] * team.size)
+        if earlier is None:
+            return set()
+
+        def compare() -> set[int]:
+            with team.working():
+                return inheritance.compare(open_folder(earlier.path, {}), earlier.files, pieces)
+
+        def decide(unchanged: list[bytes]) -> list[bytes]:
+            self._kept, bits = plan_kept(self._assignment.layout, unchanged)
+            return bits
+
+        return set(chosen(team.scatter(bits_of(list(team.run([compare])[0]), nodes), decide)))
 
     def _commit(self, folder: Folder, data: bytes) -> list[str]:
         """Put the manifest on every disk. Returns the files on this one that it makes obsolete."""
@@ -170,35 +233,20 @@ class Save:
         except OSError as error:
             log.warning("Saved %s, but could not delete the files that it replaced: %s", self.path, error)
 
-    def _assign(
-        self, reports: list[tuple[Inventory, dict[Hashable, list[Node]], dict[str, list[str]]]]
-    ) -> list[NDArray[np.bool_]]:
-        sections = {digest: nodes for _, each, _ in reports for digest, nodes in each.items()}
-        home = [rank for rank, disk in enumerate(self._disks) if disk == 0]
-        try:
-            self._plan = plan_writes([inventory for inventory, _, _ in reports], sections, home)
-        except CheckpointError as error:
-            raise SharedFailure(str(error)) from None
-        if message := uneven_steps(self._plan):
-            warn(message)
-        untrusted = {name: classes for _, _, each in reports for name, classes in each.items()}
-        if untrusted and self.options.weights_only:
-            listed = some(f"{name} ({', '.join(classes)})" for name, classes in untrusted.items())
-            warn(
-                f"These values had to be pickled, and loading them will need weights_only=False or "
-                f"torch.serialization.add_safe_globals: {listed}. Plain values and tensors need neither."
-            )
-        return self._plan.writes
-
     def _conclude(self, reports: list[_Report]) -> list[tuple[list[Copy], int, bytes]]:
-        assert self._plan is not None
-        files = [report.file for report in reports if report.file is not None]
+        files = [file for report in reports for file in report.files]
+        self._shared_bytes = sum(report.shared_bytes for report in reports)
         order = max(report.order for report in reports)
-        self._manifest = build_manifest(self._plan, files, self._save_id, order)
+        with collector_paused():
+            self._manifest = self._assignment.manifest(files, order, self._kept)
         if self.on_behalf_of is not None:
             self._manifest.stamp, self._manifest.world_size = self.on_behalf_of
         data = manifest.encode(self._manifest)
-        written = {file.rank: Written(file.size, reports[file.rank].has_shards) for file in files}
+        written = {
+            rank: Written(tuple((file.name, file.size) for file in report.files), report.has_shards)
+            for rank, report in enumerate(reports)
+            if report.files
+        }
         self._warn_about_disks(written)
         copies: list[list[Copy]] = [[] for _ in reports]
         for copy in plan_copies(self._disks, written, self.options.replicas):
@@ -217,23 +265,3 @@ class Save:
                 "Pass replicas=2 to survive the loss of one.",
                 once="many disks",
             )
-
-
-def _begin(sections_of_rank: list[Any]) -> list[tuple[str, list[Hashable]]]:
-    """Name the save, and ask for each section from the first rank that has it."""
-    save_id = secrets.token_hex(8)  # not from `random`: a save must not draw from the user's streams
-    seen: set[Hashable] = set()
-    answers = []
-    for digests in sections_of_rank:
-        answers.append((save_id, [digest for digest in digests if digest not in seen]))
-        seen.update(digests)
-    return answers
-
-
-def build_manifest(plan: WritePlan, files: list[manifest.File], save_id: str, order: int) -> manifest.Manifest:
-    entries = [
-        manifest.Entry(path, kind, layout, dtype, shape, *(() if value is None else (msgspec.Raw(value),)))  # type: ignore[arg-type]
-        for (path, kind, dtype, shape, value), layout in zip(plan.nodes, plan.layout_of, strict=True)
-    ]
-    layouts = [tuple(manifest.Version(*version) for version in layout) for layout in plan.layouts]
-    return manifest.Manifest(manifest.FORMAT_VERSION, save_id, order, [], len(plan.writes), files, layouts, entries)

@@ -30,6 +30,7 @@ class Folder(ABC):
 
     path: str
     parallel_reads: int  # how many reads in flight suit this storage
+    may_have_links = False
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"
@@ -83,6 +84,10 @@ class Folder(ABC):
     @abstractmethod
     def create(self, name: str, memory_budget: int) -> AbstractContextManager[Writer]:
         """Write a new file, which is durable, its name included, once the block ends."""
+
+    def link(self, target: str, name: str) -> bool:
+        """Give the file at the path `target` another name here, durably. False if this storage cannot."""
+        return False
 
     def watch(self, name: str) -> None:  # noqa: B027
         """Where `publish` cannot be a rename, have it refuse if `name` changes from now on."""

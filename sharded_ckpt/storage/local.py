@@ -56,6 +56,7 @@ class _Writer:
 
 class LocalFolder(Folder):
     parallel_reads = 4
+    may_have_links = True
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -123,6 +124,17 @@ class LocalFolder(Folder):
             yield _Writer(descriptor)
             os.fsync(descriptor)
         self.sync()
+
+    def link(self, target: str, name: str) -> bool:
+        try:
+            os.link(os.path.realpath(target), self / name)
+        except OSError:  # no hard links here, another device or owner, too many links, or it has just been removed
+            return False
+        # Whoever copied it there may not have synced it.
+        with _opened(self / name, os.O_RDONLY) as descriptor:
+            os.fsync(descriptor)
+        self.sync()
+        return True
 
     def reserve(self, claim: str, data: bytes) -> None:
         with _opened(self / claim, os.O_WRONLY | os.O_TRUNC) as descriptor:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sharded_ckpt.planning.boxes import Box, flat_range_boxes, row_major_strides, span, split, tiles, whole
 from sharded_ckpt.planning.reads import overlaps, plan_streams
-from sharded_ckpt.planning.writes import COMMON_HOLDINGS, Holding, Inventory, Node, plan_writes
+from sharded_ckpt.planning.writes import COMMON_HOLDINGS, Holding, Inventory, Node, Planner, chosen
 
 shapes = st.lists(st.integers(0, 7), max_size=4).map(tuple)
 
@@ -91,15 +91,18 @@ def test_a_save_gives_each_box_one_writer_that_holds_it(case, replicas):
             ["all"],
             [*COMMON_HOLDINGS, Holding(tuple(boxes), None)],
             np.array([2 if boxes else 0], np.int32),
-            np.zeros(1, np.uint64),
         )
         for boxes in held
     ]
-    plan = plan_writes(inventories, {"all": [Node(("w",), "tensor", "float32", shape)]}, range(len(held)))
+    plan = Planner(inventories, {"all": [Node(("w",), "tensor", "float32", shape)]}).plan(
+        [[]] * len(held), range(len(held))
+    )
     ((version,),) = plan.layouts
     assert tiles([Box(offset, size) for _, offset, size in version.boxes], whole(shape))
     assert all(Box(offset, size) in held[writer] for writer, offset, size in version.boxes)
-    assert {rank for rank, writes in enumerate(plan.writes) if writes[0]} == {writer for writer, _, _ in version.boxes}
+    assert {rank for rank, writes in enumerate(plan.writes) if chosen(writes)} == {
+        writer for writer, _, _ in version.boxes
+    }
 
 
 @given(
