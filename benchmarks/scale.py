@@ -3,10 +3,12 @@
 It runs the product's own inventory, planner and manifest in one process. No data moves, and no cluster is involved.
 """
 
+import functools
 import pickle
+import secrets
 import time
 import tracemalloc
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 
 from benchmarks.settings import Settings
 from benchmarks.tables import markdown, verdict
+from sharded_ckpt.adapters.flatten import Listing
 from sharded_ckpt.adapters.shards import Shards
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.formats.native import NativeSource
@@ -22,10 +25,10 @@ from sharded_ckpt.loading.schedule import plan_reads
 from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import Box
-from sharded_ckpt.planning.writes import Node, plan_writes
+from sharded_ckpt.planning.writes import Node
 from sharded_ckpt.ranks.team import Team
-from sharded_ckpt.saving.inventory import take_inventory
-from sharded_ckpt.saving.save import build_manifest
+from sharded_ckpt.saving.assignment import Answer, Assignment, Offer
+from sharded_ckpt.saving.inventory import Stock, take_stock
 
 # Twenty shapes, as in a transformer with a few kinds of block. The smallest leave most ranks an empty shard.
 SHAPES = [(rows, columns) for rows in (8, 1000, 4096, 14336, 128256) for columns in (1, 128, 1024, 4096)]
@@ -35,9 +38,11 @@ CASES = ("simulated",)
 
 class Costs(NamedTuple):
     commit_seconds: float  # on rank 0, which does the most
+    repeat_seconds: float  # a later save of the same layout
     resume_seconds: float  # on one rank
     manifest_bytes: int
     store_bytes: int  # all that the ranks send rank 0 and are sent back, while saving
+    repeat_store_bytes: int
     elements_planned: int
     elements_wanted: int
 
@@ -48,36 +53,53 @@ def rows_of(shape: tuple[int, int], rank: int, size: int) -> tuple[Box, ...]:
     return (Box((rank * step, 0), (count, shape[1])),) if count > 0 else ()
 
 
-def report_of(rank: int, size: int, nodes: list[Node], peers: tuple[int, ...]) -> tuple[Any, Any]:
-    """What one rank tells rank 0: the shards of the model, and a random state that differs from every other's."""
+def stocks_of(rank: int, size: int, nodes: list[Node], peers: tuple[int, ...]) -> list[Stock]:
+    """One rank's state: its shards of the model, a random state that differs from every other's, and a step."""
     held = [Shards(shape, torch.float32, rows_of(shape, rank, size), (), peers) for shape in SHAPES]
     own = torch.full((5056,), rank, dtype=torch.int16)
     shards = [None, *(held[index % len(SHAPES)] for index in range(TENSORS))]
-    shards.append(Shards((5056,), own.dtype, (Box((0,), (5056,)),), (own,), ()))
-    flat = SimpleNamespace(nodes=nodes, shards=shards, entry_starts=[0, len(nodes) - 1])
-    return take_inventory(flat, Team("simulate", peers, 600), Options())
+    shards += [Shards((5056,), own.dtype, (Box((0,), (5056,)),), (own,), ()), None]
+    layout = Listing(nodes, shards, [0, len(nodes) - 2, len(nodes) - 1])
+    values = Listing([Node(("step",), "value", value=b"7")], [None], [0])
+    return [take_stock(listing, Team("simulate", peers, 600), Options()) for listing in (layout, values)]
+
+
+def commit(stocks: list[list[Stock]]) -> tuple[float, int, bytes]:
+    """Rank 0's seconds, the bytes of the messages that grow with the state, and the manifest."""
+    peers, assignment = range(len(stocks)), Assignment()
+    seconds, traffic = 0.0, 0
+
+    def scatter(reports: list[Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Sequence[Any]:
+        nonlocal seconds, traffic
+        messages = [pickle.dumps(report) for report in reports]
+        started = time.process_time()
+        answers = decide([pickle.loads(message) for message in messages])
+        messages += map(pickle.dumps, answers)
+        seconds += time.process_time() - started
+        traffic += sum(map(len, messages))
+        return answers
+
+    questions = scatter([Offer.of(each) for each in stocks], assignment.ask)
+    answers = [Answer.to(question, each, {}) for question, each in zip(questions, stocks, strict=True)]
+    scatter(answers, functools.partial(assignment.assign, home=peers, weights_only=True))
+    names = [manifest.data_file_name(questions[0].save_id, rank) for rank in peers]
+    files = [manifest.File(names[rank], rank, f"node-{rank // 8}", 2**42, 2**20, "0" * 16) for rank in peers]
+    (data,) = scatter(files, lambda files: [manifest.encode(assignment.manifest(files, 1))])
+    return seconds, traffic, data
 
 
 def simulate(size: int) -> Costs:
-    names = [f"layers.{index}.weight" for index in range(TENSORS)]
+    prefix = secrets.token_hex(2)  # so that no earlier simulation's plan is reused
+    names = [f"{prefix}.layers.{index}.weight" for index in range(TENSORS)]
     nodes = [Node(("model",), "union")]
     nodes += [Node(("model", name), "tensor", "float32", SHAPES[n % len(SHAPES)]) for n, name in enumerate(names)]
-    nodes.append(Node(("random",), "tensor", "int16", (5056,)))
+    nodes += [Node(("random",), "tensor", "int16", (5056,)), Node(("step",), "value")]
     peers = tuple(range(size))
-    reports = [report_of(rank, size, nodes, peers) for rank in range(size)]
-    messages = [
-        pickle.dumps((inventory, sections if rank == 0 else {})) for rank, (inventory, sections) in enumerate(reports)
-    ]
-    name = manifest.data_file_name
-    files = [manifest.File(name("0" * 16, rank), rank, f"node-{rank // 8}", 2**42, 2**20, "0" * 16) for rank in peers]
+    stocks = [stocks_of(rank, size, nodes, peers) for rank in peers]
 
     with collector_paused():
-        started = time.process_time()
-        received = [pickle.loads(message) for message in messages]
-        plan = plan_writes([inventory for inventory, _ in received], received[0][1], peers)
-        answers = [pickle.dumps(writes) for writes in plan.writes]
-        data = manifest.encode(build_manifest(plan, files, "0" * 16, 1))
-        commit_seconds = time.process_time() - started
+        commit_seconds, traffic, data = commit(stocks)
+        repeat_seconds, repeat_traffic, _ = commit(stocks)
 
         new_size = size * 3 // 4
         boxes = {shape: rows_of(shape, 1, new_size) for shape in SHAPES}
@@ -88,9 +110,9 @@ def simulate(size: int) -> Costs:
         reads = plan_reads("simulated", wants)
         resume_seconds = time.process_time() - started
 
-    traffic = sum(map(len, messages + answers)) + sum(len(pickle.dumps(file)) for file in files)
     planned = sum(pending.read[0].part.volume for each in reads.values() for pending in each)
-    return Costs(commit_seconds, resume_seconds, len(data), traffic, planned, sum(want.box.volume for want in wants))
+    wanted = sum(want.box.volume for want in wants)
+    return Costs(commit_seconds, repeat_seconds, resume_seconds, len(data), traffic, repeat_traffic, planned, wanted)
 
 
 def measure(case: str, settings: Settings) -> dict[str, Any]:
@@ -109,9 +131,11 @@ def report(results: dict[str, Any]) -> str:
     lines = []
     for size, each in results["simulated"].items():
         costs = Costs(*np.median(each["runs"], axis=0))
-        megabytes = (costs.manifest_bytes / 1e6, costs.store_bytes / 1e6, each["peak_bytes"] / 1e6)
-        lines.append([size, *(f"{figure:.2f}" for figure in (costs.commit_seconds, costs.resume_seconds, *megabytes))])
-    header = ["Simulated ranks", "Commit, s", "Plan a resume, s", "Manifest, MB", "Through the store, MB"]
+        seconds = (costs.commit_seconds, costs.repeat_seconds, costs.resume_seconds)
+        sizes = (costs.manifest_bytes, costs.store_bytes, costs.repeat_store_bytes, each["peak_bytes"])
+        lines.append([size, *(f"{figure:.3f}" for figure in seconds), *(f"{figure / 1e6:.2f}" for figure in sizes)])
+    header = ["Simulated ranks", "First commit, s", "Later commits, s", "Plan a resume, s", "Manifest, MB"]
+    header += ["Through the store, MB", "Later, MB"]
     verdicts = (
         verdict("A commit under 2 s", costs.commit_seconds < 2),
         verdict("A resume planned under 2 s", costs.resume_seconds < 2),

@@ -1,22 +1,32 @@
 """Raw access to tensors' bytes, and the buffers that they pass through."""
 
 import ctypes
+import functools
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.planning.boxes import Box
+from sharded_ckpt.planning.boxes import Box, Shape
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS_OF_SIZE = {size: np.dtype(code) for size, code in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16"}.items()}
 DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+# Memory to be filled. NumPy slices and copies small boxes several times faster than torch, so it stands in for a raw
+# tensor that needs no cast.
+Target = torch.Tensor | NDArray[Any]
+_Values = TypeVar("_Values", bound=Target)
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -32,17 +42,39 @@ def is_raw(tensor: torch.Tensor) -> bool:
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """A raw tensor's memory."""
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    memory.owner = tensor  # type: ignore[attr-defined]  # a thread that was stuck on storage may outlive its caller
+    memory = _byte_array(tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # a thread that was stuck on storage may outlive its caller
     return memoryview(memory).cast("B")
+
+
+@functools.lru_cache(1024)
+def _byte_array(size: int) -> Any:
+    return ctypes.c_char * size
+
+
+def bits_in(
+    memory: memoryview, offset: int, shape: Shape, dtype: torch.dtype, strides: Shape | None = None
+) -> NDArray[Any]:
+    """Elements of this dtype, as opaque bits. `strides` are in elements."""
+    size = dtype.itemsize
+    return np.ndarray(shape, _BITS_OF_SIZE[size], memory, offset, strides and [each * size for each in strides])
+
+
+def as_target(tensor: torch.Tensor, shape: Shape, dtype: torch.dtype) -> Target:
+    """The quickest way to fill a tensor of this shape with values of this dtype."""
+    # Not `tensor.numpy()`, after which FSDP could no longer resize the storage.
+    return bits_in(bytes_of(tensor), 0, shape, dtype) if tensor.dtype == dtype and is_raw(tensor) else tensor
 
 
 def tensor_of(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
-    return tensor if box.size == tensor.shape else tensor[box.slices()]
+def view_of(values: _Values, box: Box) -> _Values:
+    return values if box.size == values.shape else values[_slices(box)]  # type: ignore[return-value]
+
+
+_slices = functools.lru_cache(4096)(Box.slices)
 
 
 def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -78,6 +110,13 @@ class Scratch:
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._pinned = False
+        self._memory = memoryview(b"")
+
+    def memory(self, size: int) -> memoryview:
+        """Bytes, valid until the next call."""
+        if size > len(self._memory):
+            self.take(size)
+        return self._memory[:size]
 
     def take(self, count: int, dtype: torch.dtype = torch.uint8, *, pinned: bool = False) -> torch.Tensor:
         """A flat tensor, valid until the next call."""
@@ -86,4 +125,5 @@ class Scratch:
             self._pinned |= pinned
             capacity = 1 << max(size - 1, 4095).bit_length()
             self._buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
+            self._memory = bytes_of(self._buffer)
         return self._buffer[:size].view(dtype)

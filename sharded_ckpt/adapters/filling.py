@@ -1,17 +1,19 @@
 """Everything that a load will do, gathered and checked before any of it is done."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from sharded_ckpt.adapters.shards import Shards, StandIn
-from sharded_ckpt.adapters.tensors import identity, is_dense, shards_of
+from sharded_ckpt.adapters.tensors import Ties, is_dense, shards_of
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.stored import StoredTensor, Want, map_leaves
+from sharded_ckpt.kernel_hints import prefer_huge_pages
 from sharded_ckpt.memory import copy_values
 from sharded_ckpt.planning.boxes import whole
 from sharded_ckpt.planning.writes import Path, dotted
@@ -53,12 +55,6 @@ class Findings:
     problems: list[str] = field(default_factory=list)  # errors whatever `strict` says
 
 
-class _Claim(NamedTuple):
-    path: Path
-    saved: Saved
-    live: torch.Tensor  # kept so that its identity is not reused
-
-
 class Filling:
     def __init__(self, rename: Mapping[str, str]) -> None:
         self.findings = Findings()
@@ -66,7 +62,7 @@ class Filling:
         self.before: list[Callable[[], object]] = []  # run ahead of the reads
         self.after: list[Callable[[], object]] = []  # run in order once the tensors have arrived
         self._prefixes = sorted(rename.items(), key=lambda pair: -len(pair[0]))
-        self._claims: dict[Hashable, _Claim] = {}
+        self._ties: Ties[tuple[Path, Saved]] = Ties()
         self._fresh: dict[StoredTensor, torch.Tensor] = {}
 
     def renamed(self, name: Any) -> Any:
@@ -100,10 +96,10 @@ class Filling:
             return
         if not self.fits(path, shards, saved):
             return
-        claim = self._claims.setdefault(identity(live), _Claim(path, saved, live))
-        if claim.path != path:
-            if claim.saved is not saved:
-                self._require_equal(claim.path, path, shards, saved)
+        first_path, first_saved = self._ties.first(live, shards, (path, saved))
+        if first_path != path:
+            if first_saved is not saved:
+                self._require_equal(first_path, path, shards, saved)
             return
         self.fill_shards(path, shards, saved, trained=trained)
         for mirror in live.mirrors if isinstance(live, StandIn) else ():
@@ -121,7 +117,7 @@ class Filling:
                 f"has shape {list(shards.shape)} here, but {list(saved.shape)} in the checkpoint. "
                 "Build it as it was when saved.",
             )
-        elif any(_overlaps_itself(view) for view in shards.views):
+        elif any(map(_overlaps_itself, shards.views)):
             self.problem(path, "is an expanded view, which cannot be written to. Call .clone() on it.")
         else:
             return True
@@ -148,6 +144,7 @@ class Filling:
         if saved.borrowed:
             self.findings.borrowed.append(saved.name)
         tensor = torch.empty(saved.shape, dtype=saved.dtype, device=device)
+        prefer_huge_pages(tensor)
         if tensor.numel():
             self.wants.append(Want(saved, whole(saved.shape), tensor))
         return tensor
@@ -164,7 +161,7 @@ class Filling:
 
     def _request(self, shards: Shards, saved: Saved) -> None:
         if isinstance(saved, StoredTensor):
-            self.wants += [Want(saved, box, view) for box, view in zip(shards.boxes, shards.views, strict=True)]
+            self.wants += map(Want, itertools.repeat(saved), shards.boxes, shards.views)
         else:
             self.after.append(lambda: shards.copy_from(saved))
 

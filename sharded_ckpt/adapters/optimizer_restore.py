@@ -14,6 +14,7 @@ from sharded_ckpt.adapters.parameters import Named, ParameterNames
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
 from sharded_ckpt.errors import some
 from sharded_ckpt.formats.stored import StoredTensor, map_leaves
+from sharded_ckpt.kernel_hints import prefer_huge_pages
 from sharded_ckpt.planning.writes import Path, dotted
 
 # How this process runs the optimizer, which is no part of its state.
@@ -230,7 +231,10 @@ def _allocate(parameter: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtyp
     if is_dense(current) and current.shape == shape and (not is_sharded(current) or shape == parameter.shape):
         return current
     if dtensor.is_dtensor(parameter):
-        return dtensor.allocate_state(parameter, shape, dtype)
-    if shape == parameter.shape:
-        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    return torch.empty(shape, dtype=dtype, device=parameter.device)
+        fresh = dtensor.allocate_state(parameter, shape, dtype)
+    elif shape == parameter.shape:
+        fresh = torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    else:
+        fresh = torch.empty(shape, dtype=dtype, device=parameter.device)
+    prefer_huge_pages(dtensor.local_tensor(fresh) if dtensor.is_dtensor(fresh) else fresh)
+    return fresh

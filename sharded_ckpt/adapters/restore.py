@@ -24,7 +24,9 @@ class Restore:
     def __init__(self, live: LiveState, filling: Filling) -> None:
         self._live = live
         self._filling = filling
-        self._holders = {path[:length] for path in live.leaves for length in range(len(path))}
+        self._holders = {
+            path[:length] for path in {leaf[:-1] for leaf in live.leaves} for length in range(len(path) + 1)
+        }
         self._stored_objects: dict[Path, Any] = {}
         # By the id of an optimizer's first group: the stored group that each live one continues.
         self._group_orders: dict[int, list[int | None]] = {}

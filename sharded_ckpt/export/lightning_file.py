@@ -1,6 +1,6 @@
 """`.ckpt`: one file that stock Lightning resumes from."""
 
-import dataclasses
+import copy
 from typing import Any
 
 from sharded_ckpt.adapters.optimizer_access import ENGINE_STATE
@@ -97,5 +97,5 @@ def _by_position(optimizer: Any) -> Any:
 
 def _untied(leaf: Any) -> Any:
     if isinstance(leaf, StoredTensor):
-        return dataclasses.replace(leaf)
+        return copy.copy(leaf)
     return leaf.clone() if names.is_tensor(leaf) else leaf

@@ -71,6 +71,9 @@ class _TreeBuilder:
         for number, entry in enumerate(self._entries):
             self._at[entry.path].append(number)
             self._children[entry.path[:-1]][entry.path[-1]] = None
+        # Layouts with one version, which every rank had.
+        everyone = [((0, source.world_size),)]
+        self._uniform = [[each.ranks for each in layout] == everyone for layout in source.manifest.layouts]
         self._versions: dict[tuple[int, int], int | None] = {}
         self._tensors: dict[tuple[int, int], StoredTensor] = {}
         self._blobs: dict[Path, bytes] = {}
@@ -119,6 +122,12 @@ class _TreeBuilder:
         return self._versions[rank, layout]
 
     def _node(self, path: Path) -> Any:
+        if len(numbers := self._at.get(path, [])) == 1:
+            entry = self._entries[number := numbers[0]]
+            if entry.kind == "tensor" and self._uniform[entry.layout]:  # as nearly all are
+                return self._tensors.get((number, 0)) or self._tensors.setdefault(
+                    (number, 0), self._source.tensor(number, 0)
+                )
         number, version, borrowed = self._choose(path)
         entry = self._entries[number]
         if entry.kind == "tie":

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
 import torch
 
 from sharded_ckpt.planning.boxes import Box, Shape
 from sharded_ckpt.storage.base import ByteRange, Folder
 
 
-@dataclass(slots=True, eq=False)
-class StoredTensor:
+class StoredTensor(msgspec.Struct, eq=False):
     """A tensor in a checkpoint, as disjoint boxes in files. Tied names lead to the same object."""
 
     name: str

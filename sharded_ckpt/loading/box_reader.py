@@ -1,16 +1,20 @@
 """Reads boxes from the files that this rank can see, straight into their targets where the layouts allow."""
 
+import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import msgspec
+import numpy as np
 import torch
 
 from sharded_ckpt.errors import CheckpointError, explain
 from sharded_ckpt.formats.stored import DataFile, Source
-from sharded_ckpt.memory import Scratch, bytes_of, copy_values, is_raw, view_of
+from sharded_ckpt.memory import Scratch, Target, bits_in, bytes_of, copy_values, view_of
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import Box, Shape, row_major_strides, span, split
 from sharded_ckpt.ranks.team import SharedFailure, Team
@@ -18,10 +22,11 @@ from sharded_ckpt.storage.base import Folder
 
 # A longer stretch of unwanted bytes starts a new request.
 _MAX_GAP_BYTES = 2**20
-_MAX_JOB_BYTES = 32 * 2**20
+# Neighbouring jobs both read the block between them, so jobs are long, unless they have to be held in memory.
+_MAX_JOB_BYTES = 64 * 2**20
 
 
-class Request(NamedTuple):
+class Request(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Part of one stored box. It means the same on every rank."""
 
     file: str
@@ -31,7 +36,7 @@ class Request(NamedTuple):
     part: Box  # relative to `stored`
 
 
-Read = tuple[Request, torch.Tensor]
+Read = tuple[Request, Target]
 
 
 class Failure(NamedTuple):
@@ -39,10 +44,10 @@ class Failure(NamedTuple):
     is_damage: bool  # and not an I/O error, which another rank may be spared even on the same disk
 
 
-class _Segment(NamedTuple):
+class _Segment(msgspec.Struct, gc=False):
     start: int
     stop: int
-    target: memoryview | torch.Tensor  # a view of bytes where the file's layout is the target's
+    target: memoryview | Target  # a view of bytes where the file's layout is the target's
     dtype: torch.dtype
     strides: Shape
 
@@ -63,13 +68,14 @@ class BoxReader:
         self._team = team
         self._source = source
         self._folder_of = folder_of
-        self._options = options
+        self._chunk_bytes = options.chunk_bytes
         self._last_opened: _OpenFile | None = None
         self._threads = min(
             max((folder.parallel_reads for folder in folder_of.values()), default=1),
             max(1, options.memory_budget // (16 * 2**20)),
         )
-        self._job_bytes = max(options.chunk_bytes, min(_MAX_JOB_BYTES, options.memory_budget // (4 * self._threads)))
+        shares = 4 * self._threads if any(folder.holds_windows for folder in folder_of.values()) else 1
+        self._job_bytes = max(options.chunk_bytes, min(_MAX_JOB_BYTES, options.memory_budget // shares))
 
     def tasks(self, reads: Mapping[str, Sequence[Read]]) -> list[Callable[[], None]]:
         """Tasks that do these reads between them, each on a thread of its own."""
@@ -97,10 +103,14 @@ class BoxReader:
                 self._team.advance(sum(segment.target.nbytes for segment in segments) if counted else 0)
 
     def _run(self, file: DataFile, segments: list[_Segment], scratch: Scratch) -> None:
-        window = file.window(segments[0].start, max(segment.stop for segment in segments))
-        for start, stop, target, dtype, strides in segments:
+        window = file.window(segments[0].start, max(map(operator.attrgetter("stop"), segments)))
+        for start, stop, target, dtype, strides in map(msgspec.structs.astuple, segments):
             if isinstance(target, memoryview):
                 window.read_into(target, start)
+            elif isinstance(target, np.ndarray):
+                memory = scratch.memory(stop - start)
+                window.read_into(memory, start)
+                target[...] = bits_in(memory, 0, target.shape, dtype, strides)
             else:
                 staged = scratch.take((stop - start) // dtype.itemsize, dtype, pinned=target.is_cuda)
                 window.read_into(bytes_of(staged), start)
@@ -114,8 +124,7 @@ class BoxReader:
                 if self._last_opened is None or self._last_opened.name != name:
                     self._last_opened = _OpenFile(name, self._source.open(self._folder_of[name], name))
                 opened = self._last_opened
-                found = [segment for read in each for segment in self._segments(opened.file, *read)]
-                segments = sorted(found, key=lambda segment: segment.start)
+                segments = sorted(self._segments(opened.file, each), key=operator.attrgetter("start"))
             job: list[_Segment] = []
             for segment in segments:
                 if job and (
@@ -127,23 +136,24 @@ class BoxReader:
             if job:
                 yield opened, job
 
-    def _segments(self, file: DataFile, request: Request, target: torch.Tensor) -> Iterator[_Segment]:
-        dtype, part = request.dtype, request.part
-        origin, strides = file.locate(request.address, request.stored, dtype)
-
-        def start_of(box: Box) -> int:
-            return origin + dtype.itemsize * sum(map(int.__mul__, box.offset, strides))
-
-        if target.dtype == dtype and is_raw(target) and _is_row_major(part.size, strides):
-            start, memory = start_of(part), bytes_of(target)
-            for done in range(0, len(memory), self._job_bytes):
-                piece = memory[done : done + self._job_bytes]
-                yield _Segment(start + done, start + done + len(piece), piece, dtype, strides)
-            return
-        for box in split(part, strides, self._options.chunk_bytes // dtype.itemsize):
-            start = start_of(box)
-            stop = start + span(box.size, strides) * dtype.itemsize
-            yield _Segment(start, stop, view_of(target, box.relative_to(part)), dtype, strides)
+    def _segments(self, file: DataFile, reads: Sequence[Read]) -> Iterator[_Segment]:
+        for request, target in reads:
+            dtype, part = request.dtype, request.part
+            origin, strides = file.locate(request.address, request.stored, dtype)
+            start, stop, is_row_major = _stretch(part, strides, dtype.itemsize)
+            if is_row_major and isinstance(target, np.ndarray) and target.flags.c_contiguous:
+                memory = target.reshape(-1).view(np.uint8).data
+                for done in range(0, stop - start, self._job_bytes):
+                    piece, at = memory[done : done + self._job_bytes], origin + start + done
+                    yield _Segment(at, at + len(piece), piece, dtype, strides)
+            elif max(stop - start, target.nbytes) <= self._chunk_bytes:
+                yield _Segment(origin + start, origin + stop, target, dtype, strides)
+            else:
+                for box in split(part, strides, self._chunk_bytes // dtype.itemsize):
+                    start, stop, _ = _stretch(box, strides, dtype.itemsize)
+                    yield _Segment(
+                        origin + start, origin + stop, view_of(target, box.relative_to(part)), dtype, strides
+                    )
 
     @contextmanager
     def _noting_failure(self, name: str) -> Iterator[None]:
@@ -155,6 +165,9 @@ class BoxReader:
             self.failures.setdefault(name, Failure(explain(error), not isinstance(error, OSError)))
 
 
-def _is_row_major(size: Shape, strides: Shape) -> bool:
-    expected = row_major_strides(size)
-    return strides == expected or all(n == 1 or a == b for n, a, b in zip(size, strides, expected, strict=True))
+@functools.lru_cache(4096)
+def _stretch(box: Box, strides: Shape, itemsize: int) -> tuple[int, int, bool]:
+    """A box's first and last bytes within its stored one, and whether all between are its own, in row-major order."""
+    start = itemsize * sum(map(int.__mul__, box.offset, strides))
+    in_order = all(n == 1 or a == b for n, a, b in zip(box.size, strides, row_major_strides(box.size), strict=True))
+    return start, start + itemsize * span(box.size, strides), in_order

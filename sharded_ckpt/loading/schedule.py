@@ -18,7 +18,7 @@ from sharded_ckpt.formats.stored import FileFacts, StoredTensor, Want
 from sharded_ckpt.loading import streams
 from sharded_ckpt.loading.box_reader import BoxReader, Failure, Read, Request
 from sharded_ckpt.loading.finding import Checkpoint
-from sharded_ckpt.memory import synchronize, view_of
+from sharded_ckpt.memory import as_target, synchronize, view_of
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import whole
 from sharded_ckpt.planning.reads import Overlap, Stream, choose_servers, overlaps, plan_streams
@@ -29,7 +29,7 @@ from sharded_ckpt.storage.base import Folder
 _MAX_ATTEMPTS = 4
 
 
-class _Pending(NamedTuple):
+class _Pending(msgspec.Struct, gc=False):
     order: int
     audience: Hashable  # reads that other ranks probably want too are asked for apart, so that they can be relayed
     read: Read
@@ -204,16 +204,15 @@ def plan_reads(path: str, wants: Sequence[Want]) -> dict[str, list[_Pending]]:
     """The reads that fill the wants, by file."""
     planned: dict[Hashable, list[Overlap] | None] = {}
     pending: defaultdict[str, list[_Pending]] = defaultdict(list)
-    for stored, box, target in wants:
+    for stored, box, tensor in wants:
         key = (id(stored.boxes), box)
-        if key not in planned:
-            planned[key] = overlaps(stored.boxes, box)
-        if (found := planned[key]) is None:
+        if (found := planned.get(key) or planned.setdefault(key, overlaps(stored.boxes, box))) is None:
             raise CheckpointError(
                 f"the stored pieces of {stored.name} overlap or leave a gap, so {path} is damaged or was saved by only "
                 "some ranks. Use another checkpoint."
             )
         audience = (stored.per_rank, box.size == stored.shape)
+        target = as_target(tensor, box.size, stored.dtype)
         for piece, source, within in found:
             request = Request(stored.files[piece], stored.address(piece), stored.dtype, stored.boxes[piece], source)
             pending[request.file].append(_Pending(stored.order, audience, (request, view_of(target, within))))

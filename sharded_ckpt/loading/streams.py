@@ -1,14 +1,17 @@
 """Carries boxes from a rank that can see their files to ranks that cannot, a bounded message at a time."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from math import prod
 from typing import Any, cast
 
+import msgspec
 import torch
 
 from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
-from sharded_ckpt.memory import Scratch, bytes_of, copy_values, is_raw, view_of
+from sharded_ckpt.memory import Scratch, Target, bits_in, bytes_of, copy_values, view_of
 from sharded_ckpt.planning.boxes import row_major_strides, split
 from sharded_ckpt.planning.reads import Stream
 from sharded_ckpt.ranks.link import Link
@@ -22,16 +25,20 @@ def pack(reads: Sequence[Read], message_bytes: int) -> list[list[Read]]:
     """Group reads into messages, cutting those that are too large for one."""
     messages: list[list[Read]] = []
     room = 0
-    for request, target in reads:
-        part = request.part
-        for box in split(part, row_major_strides(part.size), message_bytes // request.dtype.itemsize):
-            piece = request._replace(part=box)
-            if _room_for(piece) > room:
+    for read in reads:
+        for piece in [read] if _room_for(read[0]) <= message_bytes else _cut(*read, message_bytes):
+            if (size := _room_for(piece[0])) > room:
                 messages.append([])
                 room = message_bytes
-            messages[-1].append((piece, view_of(target, box.relative_to(part))))
-            room -= _room_for(piece)
+            messages[-1].append(piece)
+            room -= size
     return messages
+
+
+def _cut(request: Request, target: Target, limit: int) -> Iterator[Read]:
+    part = request.part
+    for box in split(part, row_major_strides(part.size), limit // request.dtype.itemsize):
+        yield msgspec.structs.replace(request, part=box), view_of(target, box.relative_to(part))
 
 
 def ask(team: Team, stream: Stream, name: str, messages: list[list[Read]]) -> None:
@@ -52,11 +59,13 @@ def serve(team: Team, streams: Sequence[Stream], name: str, reader: BoxReader) -
             sending = None
             for number, requests in enumerate(messages):
                 # One buffer is read into while the other is on the wire.
-                message = buffers[number % 2].take(_length(requests))
+                starts = _starts(requests)
+                message = buffers[number % 2].take(starts[-1])
+                memory = bytes_of(message)
                 reads: defaultdict[str, list[Read]] = defaultdict(list)
-                for request, slot in zip(requests, _slots(message, requests), strict=True):
-                    reads[request.file].append((request, _typed(slot, request)))
-                bytes_of(message)[0] = reader.read(reads, scratch)
+                for request, start in zip(requests, starts, strict=False):
+                    reads[request.file].append((request, bits_in(memory, start, request.part.size, request.dtype)))
+                memory[0] = reader.read(reads, scratch)
                 if sending is not None:
                     link.finish(sending)
                 sending = link.start(message)
@@ -97,8 +106,8 @@ def _arrivals(
     """Each message, while the next is already on its way into the other buffer."""
 
     def listen(number: int) -> tuple[torch.Tensor, Any]:
-        pinned = any(target.is_cuda for _, target in messages[number])
-        message = buffers[number % 2].take(_length([request for request, _ in messages[number]]), pinned=pinned)
+        pinned = any(isinstance(target, torch.Tensor) and target.is_cuda for _, target in messages[number])
+        message = buffers[number % 2].take(_starts(request for request, _ in messages[number])[-1], pinned=pinned)
         return message, link.start(message)
 
     upcoming = listen(0)
@@ -111,27 +120,19 @@ def _arrivals(
 
 
 def _unpack(message: torch.Tensor, reads: list[Read]) -> None:
-    for (request, target), slot in zip(reads, _slots(message, [request for request, _ in reads]), strict=True):
-        if target.dtype == request.dtype and is_raw(target):
-            bytes_of(target)[:] = bytes_of(slot)
+    memory, starts = bytes_of(message), _starts(request for request, _ in reads)
+    for (request, target), start in zip(reads, starts, strict=False):
+        size, dtype = request.part.size, request.dtype
+        if isinstance(target, torch.Tensor):
+            copy_values(target, message[start : start + prod(size) * dtype.itemsize].view(dtype).view(size))
         else:
-            copy_values(target, _typed(slot, request))
+            target[...] = bits_in(memory, start, size, dtype)
 
 
-def _slots(message: torch.Tensor, requests: Sequence[Request]) -> Iterator[torch.Tensor]:
-    start = _ALIGNMENT
-    for request in requests:
-        yield message[start : start + request.part.volume * request.dtype.itemsize]
-        start += _room_for(request)
-
-
-def _typed(slot: torch.Tensor, request: Request) -> torch.Tensor:
-    return slot.view(request.dtype).view(request.part.size)
+def _starts(requests: Iterable[Request]) -> list[int]:
+    """Where each box lies in a message, and then the message's length."""
+    return list(itertools.accumulate(map(_room_for, requests), initial=_ALIGNMENT))
 
 
 def _room_for(request: Request) -> int:
-    return -(-request.part.volume * request.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-
-
-def _length(requests: Sequence[Request]) -> int:
-    return _ALIGNMENT + sum(map(_room_for, requests))
+    return -(-prod(request.part.size) * request.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import torch
 
 from sharded_ckpt.errors import CheckpointError
@@ -79,7 +80,7 @@ class Supplemented(Source):
     def _own_tree(self, view: View) -> dict[Any, Any]:
         @functools.cache
         def within(leaf: StoredTensor) -> StoredTensor:
-            return dataclasses.replace(leaf, files=[f"{self._own}/{file}" for file in leaf.files], per_rank=True)
+            return msgspec.structs.replace(leaf, files=[f"{self._own}/{file}" for file in leaf.files], per_rank=True)
 
         def moved(leaf: Any) -> Any:
             return within(leaf) if isinstance(leaf, StoredTensor) else leaf

@@ -77,6 +77,7 @@ def row_major_strides(shape: Shape) -> Shape:
     return tuple(strides)
 
 
+@lru_cache(4096)
 def span(size: Shape, strides: Shape) -> int:
     """How many elements lie between the first and last of a non-empty strided box, both included."""
     return 1 + sum((length - 1) * stride for length, stride in zip(size, strides, strict=True))

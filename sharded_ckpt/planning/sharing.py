@@ -1,13 +1,13 @@
 """Which tensors are kept: those that every one of their writers found unchanged since the save before."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from sharded_ckpt.planning.writes import WritePlan, chosen
 
 
-def bits_of(numbers: Sequence[int], length: int) -> bytes:
+def bits_of(numbers: Collection[int], length: int) -> bytes:
     marks = np.zeros(length, dtype=np.bool_)
     marks[list(numbers)] = True
     return np.packbits(marks).tobytes()

@@ -86,7 +86,7 @@ def dotted(path: Sequence[object]) -> str:
 
 
 class Planner:
-    """Plans saves of one layout. The plan is reused while the disks are the same, and the same ranks' contents agree."""
+    """Plans saves of one layout. It reuses its plan while the disks and the ranks whose contents agree are the same."""
 
     def __init__(self, inventories: Sequence[Inventory], sections: Mapping[Hashable, Sequence[Node]]) -> None:
         index: dict[Node, int] = {}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sharded_ckpt.errors import CheckpointError, some
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.notices import warn
+from sharded_ckpt.planning.sharing import plan_kept
 from sharded_ckpt.planning.writes import Inventory, Node, Path, Planner, Version, WritePlan
 from sharded_ckpt.ranks.team import SharedFailure
 from sharded_ckpt.saving.inventory import Stock, uneven_steps
@@ -64,6 +65,7 @@ class Assignment:
 
     layout: WritePlan
     values: WritePlan
+    _kept: frozenset[int] = frozenset()  # rows of the layout
 
     def ask(self, offers: list[Offer]) -> list[Question]:
         """Name the save, and ask for each section from the first rank that has it."""
@@ -99,14 +101,18 @@ class Assignment:
             )
         return list(zip(self.layout.writes, self.values.writes, strict=True))
 
-    def manifest(self, files: list[manifest.File], order: int, kept: frozenset[int] = frozenset()) -> manifest.Manifest:
-        """`kept` are the rows of the layout that lie in kept files."""
+    def keep(self, unchanged: list[bytes]) -> list[bytes]:
+        """From the nodes that each rank found unchanged, those that it puts in its kept file."""
+        self._kept, bits = plan_kept(self.layout, unchanged)
+        return bits
+
+    def manifest(self, files: list[manifest.File], order: int) -> manifest.Manifest:
         distinct: dict[tuple[Version, ...], int] = {}
         values: dict[Path, list[manifest.Entry]] = {}
         for entry in _entries(self.values, distinct, frozenset()):
             values.setdefault(entry.path, []).append(entry)
         entries = []
-        for entry in _entries(self.layout, distinct, kept):
+        for entry in _entries(self.layout, distinct, self._kept):
             if entry.kind == "value":
                 entries += values[entry.path]
             else:

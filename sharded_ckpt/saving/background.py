@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from sharded_ckpt.kernel_hints import prefer_huge_pages
 from sharded_ckpt.memory import collector_paused, copy_values, is_raw, synchronize
 from sharded_ckpt.ranks.in_flight import PendingSave, after_commit, launch, settle
 from sharded_ckpt.saving.save import Save
@@ -63,6 +64,8 @@ class _Stage:
             # Encoded values change length from save to save; a little room keeps the buffer.
             self._buffer = torch.empty(starts[-1] + 2**20, dtype=torch.uint8, device="cpu", pin_memory=pinned)
             self._pinned = pinned
+            if not pinned:
+                prefer_huge_pages(self._buffer)
         self._views = [
             self._buffer[start : start + size].view(dtype).view(shape)
             for (dtype, shape), start, size in zip(shapes, starts, sizes, strict=False)
@@ -76,6 +79,6 @@ _stage = _Stage()
 def start(save: Save) -> PendingSave:
     """Copy a prepared save's pieces, and write them in the background."""
     with save.guarded(), collector_paused():
-        save.views = _stage.copy(save.views)
+        save.files.views = _stage.copy(save.files.views)
     save.team.progress.on_terminal = False  # training's own progress bar is there
     return launch(save.write)

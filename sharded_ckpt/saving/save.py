@@ -1,40 +1,28 @@
-"""One save, in two halves: `prepare` needs the live state, and `write` needs only the pieces that it chose."""
+"""One save, in two halves: `prepare` needs the live state, and `write` needs only the views that it chose."""
 
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from sharded_ckpt.adapters.flatten import Flattened, Listing
+from sharded_ckpt.adapters.flatten import Flattened
 from sharded_ckpt.errors import count_ranks
 from sharded_ckpt.folders import drop_supplements
-from sharded_ckpt.formats import datafile, manifest
-from sharded_ckpt.formats.datafile import Piece, path_name
+from sharded_ckpt.formats import manifest
 from sharded_ckpt.memory import collector_paused, synchronize
 from sharded_ckpt.notices import log, size_text, warn
 from sharded_ckpt.planning.copies import Copy, Written, fits_on_one_disk, plan_copies
-from sharded_ckpt.planning.sharing import bits_of, plan_kept
-from sharded_ckpt.planning.writes import chosen
 from sharded_ckpt.ranks.assembly import agree_on_path, assemble
 from sharded_ckpt.saving import commit
 from sharded_ckpt.saving.assignment import Answer, Assignment, Offer
 from sharded_ckpt.saving.copies import make_copies
 from sharded_ckpt.saving.inventory import take_stock
-from sharded_ckpt.saving.sharing import Inheritance, earlier_files
+from sharded_ckpt.saving.rank_files import Outcome, RankFiles
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import PathLike, open_folder
 
 _IN_DOUBT = " The path holds what it held before, or the whole new checkpoint."
-
-
-class _Report(NamedTuple):
-    files: list[manifest.File]
-    has_shards: bool
-    shared_bytes: int
-    order: int
 
 
 class Save:
@@ -42,10 +30,8 @@ class Save:
         self._started = time.monotonic()
         self._typed = path
         self.team, self.options = assemble(f"save {path}", given, alone=alone)
-        self.views: list[torch.Tensor] = []  # what this rank writes; a background save puts copies here
         self.on_behalf_of: tuple[str, int] | None = None  # the stamp and world size of a job whose rank 0 saves alone
         self.logged = True
-        self._chosen: list[tuple[Listing, list[int]]] = []  # the layout and the values, with the nodes to write
         self._folder: Folder | None = None
         self._made_folder = False
         self._save_id = ""
@@ -54,7 +40,6 @@ class Save:
         self._bound = False  # whether a manifest may come to name this rank's files, which must then stay
         # On rank 0:
         self._assignment = Assignment()
-        self._kept: frozenset[int] = frozenset()
         self._shared_bytes = 0
         self._manifest: manifest.Manifest | None = None
 
@@ -64,9 +49,8 @@ class Save:
         with self.guarded(), collector_paused():
             self.path = agree_on_path(team, self._typed)
             flat = flatten()
-            listings = flat.layout, flat.values
             synchronize(view for shards in flat.layout.shards if shards is not None for view in shards.views)
-            stocks = [take_stock(listing, team, self.options) for listing in listings]
+            stocks = [take_stock(listing, team, self.options) for listing in (flat.layout, flat.values)]
             question = team.scatter(Offer.of(stocks), self._assignment.ask)
             self._save_id = question.save_id
             self._folder = open_folder(self.path, self.options.storage_options)
@@ -75,23 +59,18 @@ class Save:
             home = [rank for rank, disk in enumerate(self._disks) if disk == 0]
             assign = functools.partial(self._assignment.assign, home=home, weights_only=self.options.weights_only)
             writes = team.scatter(Answer.to(question, stocks, flat.untrusted), assign)
-            self._chosen = [(listing, chosen(bits)) for listing, bits in zip(listings, writes, strict=True)]
-            self.views = [
-                view
-                for listing, nodes in self._chosen
-                for node in nodes
-                if (shards := listing.shards[node]) is not None
-                for view in shards.views
-            ]
+            self.files = RankFiles(team, self.options, flat, writes)
 
     def write(self) -> None:
         team, folder = self.team, self._folder
         assert folder is not None
         with self.guarded():
-            report = self._write_files(folder)
+            newest = commit.clock.look_beside(folder, team.advance) if self._leads_disk() else None
+            outcome = self.files.write(folder, self._save_id, newest, self._assignment)
+            order = commit.clock.next() if self._leads_disk() else 0
             self._bound = team.rank != 0 and not any(self._disks)
             # No rank is answered until every file is synced.
-            copies, chunk_bytes, data = team.scatter(report, self._conclude)
+            copies, chunk_bytes, data = team.scatter((outcome, order), self._conclude)
             if copies:
                 self._received = [copy.name for copy in copies if copy.receiver == team.rank]
                 make_copies(team, folder, copies, chunk_bytes)
@@ -130,68 +109,6 @@ class Save:
                 folder.delete(manifest.claim_name(self._save_id, self.team.rank))
         if self._made_folder:
             folder.remove_if_empty()
-
-    def _write_files(self, folder: Folder) -> _Report:
-        team = self.team
-        layout = self._chosen[0][0].nodes
-        with collector_paused():
-            pieces, has_shards = self._take_pieces()
-        team.expect(sum(piece.data.nbytes for piece in pieces))
-        newest = commit.clock.look_beside(folder, team.advance) if self._leads_disk() else None
-        name = manifest.data_file_name(self._save_id, team.rank, kept=True)
-        inheritance = Inheritance(folder, name, self.options, team.advance)
-        kept_nodes = self._agree_on_kept(inheritance, newest, pieces, len(layout))
-
-        def write() -> tuple[list[manifest.File], int]:
-            kept = [piece for piece in pieces if piece.node in kept_nodes]
-            changed = [piece for piece in pieces if piece.node not in kept_nodes]
-            with team.working():
-                linked = inheritance.settle(kept, (path_name(node.path) for node in layout))
-                shared = sum(piece.data.nbytes for piece in kept) if linked else 0
-                team.advance(shared)
-                files = [
-                    datafile.write(folder, self._save_id, team.rank, is_kept, each, self.options, team.advance)
-                    for is_kept, each in ((False, changed), (True, [] if linked else kept))
-                    if each
-                ]
-            return [*files, linked] if linked else files, shared
-
-        ((files, shared),) = team.run([write]) if pieces else (([], 0),)
-        return _Report(files, has_shards, shared, commit.clock.next() if self._leads_disk() else 0)
-
-    def _take_pieces(self) -> tuple[list[Piece], bool]:
-        """What to write, and whether any of it is a shard. This lets go of the live state."""
-        pieces, has_shards, views = [], False, iter(self.views)
-        for number, (listing, nodes) in enumerate(self._chosen):
-            for node in nodes:
-                shards, address = listing.shards[node], path_name(listing.nodes[node].path)
-                assert shards is not None
-                has_shards |= bool(shards.peers)
-                for box in shards.boxes:
-                    pieces.append(Piece(None if number else node, address, box, next(views)))
-        self._chosen, self.views = [], []
-        return pieces, has_shards
-
-    def _agree_on_kept(
-        self, inheritance: Inheritance, newest: Folder | None, pieces: list[Piece], nodes: int
-    ) -> set[int]:
-        """This rank's nodes that no rank has changed since the `newest` checkpoint."""
-        team = self.team
-        worth_a_look = team.rank == 0 and newest is not None and newest.may_have_links
-        offers = earlier_files(newest, team.size) if newest is not None and worth_a_look else None
-        earlier = team.scatter(None, lambda _: offers or [None] * team.size)
-        if earlier is None:
-            return set()
-
-        def compare() -> set[int]:
-            with team.working():
-                return inheritance.compare(open_folder(earlier.path, {}), earlier.files, pieces)
-
-        def decide(unchanged: list[bytes]) -> list[bytes]:
-            self._kept, bits = plan_kept(self._assignment.layout, unchanged)
-            return bits
-
-        return set(chosen(team.scatter(bits_of(list(team.run([compare])[0]), nodes), decide)))
 
     def _commit(self, folder: Folder, data: bytes) -> list[str]:
         """Put the manifest on every disk. Returns the files on this one that it makes obsolete."""
@@ -233,12 +150,12 @@ class Save:
         except OSError as error:
             log.warning("Saved %s, but could not delete the files that it replaced: %s", self.path, error)
 
-    def _conclude(self, reports: list[_Report]) -> list[tuple[list[Copy], int, bytes]]:
+    def _conclude(self, received: list[tuple[Outcome, int]]) -> list[tuple[list[Copy], int, bytes]]:
+        reports, order = [outcome for outcome, _ in received], max(order for _, order in received)
         files = [file for report in reports for file in report.files]
         self._shared_bytes = sum(report.shared_bytes for report in reports)
-        order = max(report.order for report in reports)
         with collector_paused():
-            self._manifest = self._assignment.manifest(files, order, self._kept)
+            self._manifest = self._assignment.manifest(files, order)
         if self.on_behalf_of is not None:
             self._manifest.stamp, self._manifest.world_size = self.on_behalf_of
         data = manifest.encode(self._manifest)

@@ -6,6 +6,7 @@ what was checked, whatever becomes of the earlier checkpoint meanwhile.
 
 import bisect
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
@@ -31,7 +32,7 @@ _MIN_CURRENT_SHARE = 0.9
 
 
 class Earlier(NamedTuple):
-    path: str
+    name: str  # of its folder, since the ranks may have their own ways to the parent
     files: list[manifest.File]  # one rank's
 
 
@@ -45,7 +46,7 @@ def earlier_files(folder: Folder, size: int) -> list[Earlier] | None:
         return None
     if sum(file.size for file in files) < _MIN_CHECKPOINT_BYTES:
         return None
-    of_rank = [Earlier(folder.path, []) for _ in range(size)]
+    of_rank = [Earlier(os.path.basename(folder.path), []) for _ in range(size)]
     for file in files:
         if file.rank < size:
             of_rank[file.rank].files.append(file)
@@ -66,15 +67,16 @@ class Inheritance:
         self._checked: set[int] = set()
 
     @torch.inference_mode()
-    def compare(self, earlier: Folder, files: Sequence[manifest.File], pieces: Sequence[Piece]) -> set[int]:
+    def compare(self, earlier: Earlier, pieces: Sequence[Piece]) -> set[int]:
         """Link the likeliest of the files, and return the nodes whose pieces it holds unchanged."""
         pieces = [piece for piece in pieces if piece.node is not None]
         with self._giving_up_on_a_fault():
-            present = [file for file in files if pieces and earlier.size(file.name) is not None]
-            scores = [self._equal_samples(earlier, file, pieces) for file in present]
+            beside = self._folder.parent().child(earlier.name)
+            present = [file for file in earlier.files if pieces and beside.size(file.name) is not None]
+            scores = [self._equal_samples(beside, file, pieces) for file in present]
             if max(scores, default=0) >= _MIN_EQUAL_SAMPLES:
                 best = present[scores.index(max(scores))]
-                self._target = earlier / best.name
+                self._target = beside / best.name
                 if self._folder.link(self._target, self._name):
                     self._record = msgspec.structs.replace(best, name=self._name, kept=True)
                     return self._unchanged(self._record, pieces)

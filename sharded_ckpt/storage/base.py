@@ -31,6 +31,7 @@ class Folder(ABC):
     path: str
     parallel_reads: int  # how many reads in flight suit this storage
     may_have_links = False
+    holds_windows = True  # whether a reader's window takes memory
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"

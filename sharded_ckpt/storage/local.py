@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Literal
 
 from sharded_ckpt.errors import Damaged
+from sharded_ckpt.kernel_hints import start_writeback
 from sharded_ckpt.storage.base import Folder
 
 # One sync of a huge file would look like a stalled rank, so it is synced along the way.
 _SYNC_EVERY_BYTES = 2 * 2**30
+_WRITEBACK_EVERY_BYTES = 16 * 2**20
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 
 
@@ -41,22 +43,28 @@ class _Reader:
 class _Writer:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._unsynced = 0
+        self._written = self._flushing = self._synced = 0
 
     def write(self, data: memoryview) -> None:
-        self._unsynced += len(data)
+        self._written += len(data)
         while len(data):
             if not (count := os.write(self._descriptor, data)):
                 raise OSError(errno.EIO, "A write stored nothing")
             data = data[count:]
-        if self._unsynced >= _SYNC_EVERY_BYTES:
+        if self._written - self._synced >= _SYNC_EVERY_BYTES:
             os.fsync(self._descriptor)
-            self._unsynced = 0
+            self._flushing = self._synced = self._written
+        elif self._written - self._flushing >= _WRITEBACK_EVERY_BYTES:
+            # Whole pages: one that is on its way to the disk would hold up the next write.
+            stop = self._written // 2**21 * 2**21
+            start_writeback(self._descriptor, self._flushing, stop - self._flushing)
+            self._flushing = stop
 
 
 class LocalFolder(Folder):
     parallel_reads = 4
     may_have_links = True
+    holds_windows = False
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -15,9 +15,9 @@ RETURNED = "returned"
 
 # Which unsynced changes reach the disk.
 CRASHES = {
-    "the job is killed": {"write", "create", "mkdir", "replace", "unlink", "rmdir"},
+    "the job is killed": {"write", "create", "link", "mkdir", "replace", "unlink", "rmdir"},
     "the power fails": set(),
-    "names outrun their content": {"create", "mkdir", "replace", "unlink", "rmdir"},
+    "names outrun their content": {"create", "link", "mkdir", "replace", "unlink", "rmdir"},
     "renames outrun the rest": {"replace"},
     "deletions outrun the rest": {"unlink", "rmdir"},
 }
@@ -67,6 +67,10 @@ class Recorder:
         with self.noting("replace", source, target):
             os.replace(source, target)
 
+    def link(self, source, target):
+        with self.noting("link", target, source):
+            os.link(source, target)
+
     def mkdir(self, path):
         with self.noting("mkdir", path):
             os.mkdir(path)
@@ -108,6 +112,8 @@ def after_crash(start, calls, surviving):
             contents[path] += rest[0]
         elif kind in ("create", "mkdir"):
             disk[path] = contents.get(path)
+        elif kind == "link":
+            disk[path] = start[rest[0]]
         elif kind == "replace":
             disk.pop(path, None)
             disk[rest[0]] = contents[path]

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import sharded_ckpt
 from tests.faults import journal
-from tests.storage.states import debris, loaded_step, move_to, nodes, on_rank_0, save
+from tests.storage.states import debris, loaded_step, move_to, nodes, on_rank_0, save, state_at
 from tests.support import ranks
 from tests.support.ranks import error_of, our_warnings, the_same
 from tests.support.s3 import Proxy
@@ -27,6 +28,7 @@ class Case(NamedTuple):
     replicas: int = 1
     rotate: bool = False
     old_disks: str = ""
+    frozen: bool = False  # with a large tensor that does not change, and so is shared by a link
 
 
 CASES = {
@@ -37,19 +39,26 @@ CASES = {
     "node-local rotation": Case("ab", "run/new", rotate=True),
     "overwrite from more nodes": Case("ab", "run/old", old_disks="aa"),
     "replicas": Case("ab", "run/old", replicas=2),
+    "shared overwrite": Case("aa", "run/old", frozen=True),
+    "shared rotation": Case("aa", "run/new", rotate=True, frozen=True),
 }
+
+
+def save_step(path, step, case):
+    frozen = {"frozen": torch.arange(2**18)} if case.frozen else {}
+    sharded_ckpt.save(path, state_at(step) | frozen, replicas=case.replicas)
 
 
 def record(root, case):
     move_to(nodes(root / "disks", *(case.old_disks or case.disks)))
-    save("run/old", OLD, replicas=case.replicas)
+    save_step("run/old", OLD, case)
     Path("run/old", USERS_FILE).write_text("mine")
     move_to(nodes(root / "disks", *case.disks))
     dist.barrier()
     start = journal.snapshot(root / "disks")
     dist.barrier()
     with journal.Recorder(root / "journal") as recorder:
-        save(case.path, NEW, replicas=case.replicas)
+        save_step(case.path, NEW, case)
         with recorder.noting(journal.RETURNED, ""):
             pass
         if case.rotate:
@@ -58,6 +67,7 @@ def record(root, case):
     calls = journal.calls_in(root / "journal")
     replayed = journal.after_crash(start, calls, journal.CRASHES["the job is killed"])
     assert replayed == journal.snapshot(root / "disks"), "the journal has missed a call"
+    assert any(call[0] == "link" for call in calls) == case.frozen
     return start, calls
 
 
@@ -88,9 +98,12 @@ def recover(wreck, case):
     path = sharded_ckpt.latest("run")
     step = loaded_step(path)
     assert path == (case.path if step == NEW else "run/old")
+    if case.frozen:
+        sharded_ckpt.load(path, frozen := {"frozen": None})
+        assert torch.equal(frozen["frozen"], torch.arange(2**18))
     if path != case.path:
         error_of(loaded_step, case.path)  # or `latest` has passed over a whole checkpoint
-    save(case.path, NEXT, replicas=case.replicas)
+    save_step(case.path, NEXT, case)
     if case.rotate:
         sharded_ckpt.remove("run/old")
         assert os.listdir("run/old") == [USERS_FILE]

@@ -160,7 +160,7 @@ def test_with_replicas_any_one_disk_may_be_lost(tmp_path):
 def test_copies_reach_distinct_disks_at_a_thousand_ranks():
     disks = [rank // 8 * 8 for rank in range(1020)]  # the last node is short of ranks
     holders = [{disk} for disk in disks]
-    copies = plan_copies(disks, dict.fromkeys(range(1020), Written(10**9, True)), 3)
+    copies = plan_copies(disks, dict.fromkeys(range(1020), Written((("file", 10**9),), True)), 3)
     for copy in copies:
         holders[copy.sender].add(disks[copy.receiver])
     assert len(copies) == 2 * 1020 and {len(each) for each in holders} == {3}

@@ -1,14 +1,16 @@
 """The ways in which another tool's index says where a box lies in a file."""
 
+import functools
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 from sharded_ckpt.formats.stored import StoredTensor
-from sharded_ckpt.planning.boxes import Shape, row_major_strides, whole
+from sharded_ckpt.planning.boxes import Box, Shape, row_major_strides, whole
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):
     """A storage in a torch.save file."""
 
     start: int
@@ -16,7 +18,7 @@ class Record(NamedTuple):
     crc: int = 0  # 0 if the file has none
 
 
-class Raw(NamedTuple):
+class Raw(msgspec.Struct, frozen=True, array_like=True, gc=False):
     offset: int
     strides: Shape
     record: Record | None = None
@@ -46,4 +48,15 @@ def tensor_at(file: str, dtype: torch.dtype, shape: Shape, address: Raw | Enclos
     """A tensor that is stored in one piece; row-major, if only an offset is given."""
     if isinstance(address, int):
         address = Raw(address, row_major_strides(shape))
-    return StoredTensor("", dtype, shape, [whole(shape)], [file], [address], address.offset)
+    return StoredTensor("", dtype, shape, _alone(shape), _only(file), (address,), address.offset)
+
+
+@functools.lru_cache(4096)
+def _alone(shape: Shape) -> tuple[Box]:
+    """Tensors that share this object are sent and planned once."""
+    return (whole(shape),)
+
+
+@functools.lru_cache(64)
+def _only(file: str) -> tuple[str]:
+    return (file,)

@@ -4,7 +4,6 @@ import copy
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sharded_ckpt.errors import some
@@ -222,8 +221,7 @@ class _Save:
                 shares[field] = self._cut(number, flat, partitions[0])
             else:
                 # Each parameter gets its own counter, and not one that is tied to the others'.
-                own = replace if isinstance(value, StoredTensor) else copy.copy
-                shares[field] = {name: own(value) for name in self.state["param_shapes"][number]}
+                shares[field] = {name: copy.copy(value) for name in self.state["param_shapes"][number]}
         return shares
 
     def _unpartitioned_optimizer(self) -> Any:

@@ -19,7 +19,7 @@ from sharded_ckpt.formats.foreign.spans import MAX_DIMENSIONS
 from sharded_ckpt.memory import DTYPES
 
 _MAX_KEY_PARTS = 1000
-_MEMOIZE, _BINGET = pickle.MEMOIZE[0], pickle.BINGET[0]
+_MEMOIZE, _BINGET, _BININT1, _LONG_BINPUT = pickle.MEMOIZE + pickle.BINGET + pickle.BININT1 + pickle.LONG_BINPUT
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,13 @@ class Parser:
                     memo[len(memo)] = self._stack[-1]
                 elif code == _BINGET and position < len(data):
                     self._stack.append(memo[data[position]])
+                    position = self.shortcut(position + 1)
+                elif code == _BININT1 and position < len(data):
+                    self._stack.append(data[position])
                     position += 1
+                elif code == _LONG_BINPUT and position + 4 <= len(data):
+                    memo[int.from_bytes(data[position : position + 4], "little")] = self._stack[-1]
+                    position += 4
                 elif code in _STEPS:
                     self.position = position
                     _STEPS[code](self)
@@ -90,6 +96,10 @@ class Parser:
                 else:
                     raise ValueError(f"its pickle has the unknown opcode {code}")
             self._advance()
+
+    def shortcut(self, position: int) -> int:
+        """Called after each BINGET. A subclass may carry out a run of opcodes that it knows, and return its end."""
+        return position
 
     def persistent(self, identifier: Any) -> Any:
         raise ValueError("its pickle refers to data outside it")

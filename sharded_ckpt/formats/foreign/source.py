@@ -4,10 +4,11 @@ import functools
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from msgspec.structs import astuple, replace
 
 from sharded_ckpt.errors import CheckpointError, Damaged, some
 from sharded_ckpt.formats.foreign import names, torch_file
@@ -45,7 +46,7 @@ class Embedded:
         for stored in (node for node in nodes_within(value) if type(node) is StoredTensor):
             address = stored.address(0)
             assert isinstance(address, Raw) and address.record is not None
-            start, size, crc = address.record
+            start, size, crc = astuple(address.record)
             if crc not in (0, zlib.crc32(memory[start : start + size])):
                 raise damaged(name, "a value in it fails its checksum")
             tensor = tensors[stored] = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")

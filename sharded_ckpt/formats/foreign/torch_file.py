@@ -1,7 +1,10 @@
 """The files that torch.save writes, zip or older, as a tree whose tensors stay in the file."""
 
+import functools
 import io
+import itertools
 import math
+import re
 import struct
 import sys
 import zipfile
@@ -27,6 +30,7 @@ from sharded_ckpt.formats.foreign.spans import (
     parsing,
 )
 from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.planning.boxes import Shape
 from sharded_ckpt.planning.boxes import span as span_of
 
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -55,6 +59,16 @@ _STORAGE_DTYPES = {
 }
 _TENSORS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
+
+# How torch.save spells the arguments and the call that rebuild a plain tensor, once its memo has passed 256 entries.
+_INT, _GET, _PUT = rb"(?:K.|M..|J....)", rb"(?:h.|j....)", rb"r...."
+_COUNTS = rb"(?:\)|(%b\x85|%b{2}\x86|%b{3}\x87|\(%b{4,8}t)%b)" % (_INT, _INT, _INT, _INT, _PUT)
+_PLAIN_TENSOR = re.compile(
+    rb"\(\((%b%b)X(.)\0\0\0([0-9]{1,9})r(....)%b(%b)t%bQ(%b)%b%b[\x88\x89](%b)\)R%bt%bRr(....)"
+    % (_GET, _GET, _GET, _INT, _PUT, _INT, _COUNTS, _COUNTS, _GET, _PUT, _PUT),
+    re.DOTALL,
+)
+_REBUILD, _HOOKS = Global("torch._utils", "_rebuild_tensor_v2"), Global("collections", "OrderedDict")
 
 
 class Storage(NamedTuple):
@@ -87,11 +101,27 @@ class _TorchParser(Parser):
         self._tensors: dict[Any, StoredTensor] = {}
         self._room = FREE_BYTES + MAX_GROWTH * file.size
 
+    def shortcut(self, position: int) -> int:
+        """A plain tensor in one step and not thirty. Nothing refers later to the tuples that this does not memoize."""
+        match = _PLAIN_TENSOR.match(self._data, position)
+        if match is None or self._stack[-1] != _REBUILD:
+            return position
+        kind, digits, name, key_slot, length, first, shape, strides, hooks, slot = match.groups(b"")
+        if digits[0] != len(name) or self._memo[_numbers(hooks)[0]] != _HOOKS:
+            return position
+        key = self._memo[int.from_bytes(key_slot, "little")] = name.decode()
+        tag, storage_class = _numbers(kind)
+        dtype = _storage_dtype(self._memo[tag], self._memo[storage_class])
+        record = self._record_of(key, _numbers(length)[0] * dtype.itemsize)
+        tensor = self._within(record, dtype, _numbers(first)[0], _numbers(shape), _numbers(strides))
+        self._stack[-1] = self._memo[int.from_bytes(slot, "little")] = tensor
+        return match.end()
+
     def persistent(self, identifier: Any) -> Storage:
         tag, kind, key, _device, length, *view = identifier
-        if tag != "storage" or type(kind) is not Global or type(key) is not str or any(view):
+        if type(key) is not str or any(view):
             raise ValueError("its pickle refers to something that is not a storage")
-        dtype = _STORAGE_DTYPES[kind.name.removesuffix("Storage")]
+        dtype = _storage_dtype(tag, kind)
         record = self._record_of(key, count(length) * dtype.itemsize)
         data = tensor_at(self._file.name, torch.uint8, (record.size,), Raw(record.start, (1,), record))
         return Storage(dtype, record, data)
@@ -110,13 +140,17 @@ class _TorchParser(Parser):
         return super().call(callee, args)
 
     def _tensor(self, storage: Any, dtype: Any, first: Any, shape: Any, strides: Any) -> StoredTensor:
-        first, shape, strides = count(first), counts(shape), counts(strides)
-        if type(storage) is not Storage or type(dtype) is not torch.dtype or len(shape) != len(strides):
+        if type(storage) is not Storage or type(dtype) is not torch.dtype:
+            raise ValueError("a tensor in it is described wrongly")
+        return self._within(storage.record, dtype, count(first), counts(shape), counts(strides))
+
+    def _within(self, record: Record, dtype: torch.dtype, first: int, shape: Shape, strides: Shape) -> StoredTensor:
+        if len(shape) != len(strides):
             raise ValueError("a tensor in it is described wrongly")
         size = math.prod(shape) * dtype.itemsize
-        if size and (first + span_of(shape, strides)) * dtype.itemsize > storage.record.size:
+        if size and (first + span_of(shape, strides)) * dtype.itemsize > record.size:
             raise ValueError("a tensor in it is larger than its storage")
-        address = Raw(storage.record.start + first * dtype.itemsize, strides, storage.record)
+        address = Raw(record.start + first * dtype.itemsize, strides, record)
         key = (address, dtype, shape)
         if key not in self._tensors or not size:  # equal views are tied weights
             self._room -= size
@@ -124,6 +158,19 @@ class _TorchParser(Parser):
         if self._room < 0:
             raise ValueError(f"its tensors are over {MAX_GROWTH} times as large as the file")
         return self._tensors[key]
+
+
+def _storage_dtype(tag: Any, kind: Any) -> torch.dtype:
+    if tag != "storage" or type(kind) is not Global:
+        raise ValueError("its pickle refers to something that is not a storage")
+    return _STORAGE_DTYPES[kind.name.removesuffix("Storage")]
+
+
+@functools.lru_cache(1024)
+def _numbers(opcodes: bytes) -> Shape:
+    """The arguments of the integer and memo opcodes that `_PLAIN_TENSOR` has matched."""
+    found = re.findall(b"%b|%b" % (_INT, _GET), opcodes, re.DOTALL)
+    return counts([int.from_bytes(each[1:], "little", signed=len(each) == 5) for each in found])
 
 
 class _Seekable(io.RawIOBase):
@@ -178,11 +225,18 @@ def _parse_zip(file: Span) -> tuple[Any, int]:
 
     _require_our_byte_order(file, contents("byteorder").decode() if "byteorder" in members else "little")
     storages = {name.removeprefix("data/"): member for name, member in members.items() if name.startswith("data/")}
-    if len(storages) > 4 * _HEADER_THREADS:  # each header is a round trip on a network file system
+    keys = list(storages)
+
+    def locate_all(keys: list[str]) -> list[tuple[str, Record]]:
+        return [(key, locate(storages[key])) for key in keys]
+
+    if len(keys) > 4 * _HEADER_THREADS:  # each header is a round trip on a network file system
+        step = -(-len(keys) // _HEADER_THREADS)
         with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-            records = dict(zip(storages, pool.map(locate, storages.values()), strict=True))
+            runs = pool.map(locate_all, (keys[start : start + step] for start in range(0, len(keys), step)))
+        records = dict(itertools.chain.from_iterable(runs))
     else:
-        records = {key: locate(member) for key, member in storages.items()}
+        records = dict(locate_all(keys))
 
     def record_of(key: str, size: int) -> Record:
         if key not in records or records[key].size < size:

@@ -1,0 +1,100 @@
+"""One rank's data files: a kept one for what has not changed since the save before, and one for the rest."""
+
+from typing import NamedTuple
+
+import torch
+
+from sharded_ckpt.adapters.flatten import Flattened, Listing
+from sharded_ckpt.formats import datafile, manifest
+from sharded_ckpt.formats.datafile import Piece, path_name
+from sharded_ckpt.memory import collector_paused
+from sharded_ckpt.options import Options
+from sharded_ckpt.planning.sharing import bits_of
+from sharded_ckpt.planning.writes import chosen
+from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.saving.assignment import Assignment
+from sharded_ckpt.saving.sharing import Inheritance, earlier_files
+from sharded_ckpt.storage.base import Folder
+
+
+class Outcome(NamedTuple):
+    files: list[manifest.File]
+    has_shards: bool
+    shared_bytes: int
+
+
+class RankFiles:
+    def __init__(self, team: Team, options: Options, flat: Flattened, writes: tuple[bytes, bytes]) -> None:
+        """`writes` has a bit for each node of the layout, and for each of the values."""
+        self._team = team
+        self._options = options
+        self._layout = flat.layout.nodes
+        self._chosen: list[tuple[Listing, list[int]]] = [
+            (flat.layout, chosen(writes[0])),
+            (flat.values, chosen(writes[1])),
+        ]
+        # What this rank writes. A background save puts copies here.
+        self.views: list[torch.Tensor] = [
+            view
+            for listing, nodes in self._chosen
+            for node in nodes
+            if (shards := listing.shards[node]) is not None
+            for view in shards.views
+        ]
+
+    def write(self, folder: Folder, save_id: str, newest: Folder | None, assignment: Assignment) -> Outcome:
+        """Every rank calls this. The `newest` checkpoint and the `assignment` are rank 0's."""
+        team = self._team
+        with collector_paused():
+            pieces, has_shards = self._take_pieces()
+        team.expect(sum(piece.data.nbytes for piece in pieces))
+        name = manifest.data_file_name(save_id, team.rank, kept=True)
+        inheritance = Inheritance(folder, name, self._options, team.advance)
+        kept_nodes = self._agree_on_kept(inheritance, pieces, newest, assignment)
+        kept = [piece for piece in pieces if piece.node in kept_nodes]
+        changed = [piece for piece in pieces if piece.node not in kept_nodes]
+
+        def write() -> Outcome:
+            with team.working():
+                linked = inheritance.settle(kept, (path_name(node.path) for node in self._layout))
+                shared_bytes = sum(piece.data.nbytes for piece in kept) if linked else 0
+                team.advance(shared_bytes)
+                files = [
+                    datafile.write(folder, save_id, team.rank, is_kept, each, self._options, team.advance)
+                    for is_kept, each in ((False, changed), (True, [] if linked else kept))
+                    if each
+                ]
+            return Outcome([*files, linked] if linked else files, has_shards, shared_bytes)
+
+        return team.run([write])[0] if pieces else Outcome([], False, 0)
+
+    def _take_pieces(self) -> tuple[list[Piece], bool]:
+        """What to write, and whether any of it is a shard. This lets go of the live state."""
+        pieces, has_shards, views = [], False, iter(self.views)
+        for listing, nodes in self._chosen:
+            is_layout = listing.nodes is self._layout
+            for node in nodes:
+                shards, address = listing.shards[node], path_name(listing.nodes[node].path)
+                assert shards is not None
+                has_shards |= bool(shards.peers)
+                for box in shards.boxes:
+                    pieces.append(Piece(node if is_layout else None, address, box, next(views)))
+        self._chosen, self.views = [], []
+        return pieces, has_shards
+
+    def _agree_on_kept(
+        self, inheritance: Inheritance, pieces: list[Piece], newest: Folder | None, assignment: Assignment
+    ) -> set[int]:
+        """This rank's nodes that have changed on no rank."""
+        team = self._team
+        offers = earlier_files(newest, team.size) if team.rank == 0 and newest and newest.may_have_links else None
+        earlier = team.scatter(None, lambda _: offers or [None] * team.size)
+        if earlier is None:
+            return set()
+
+        def compare() -> set[int]:
+            with team.working():
+                return inheritance.compare(earlier, pieces)
+
+        (unchanged,) = team.run([compare])
+        return set(chosen(team.scatter(bits_of(unchanged, len(self._layout)), assignment.keep)))
