@@ -6,26 +6,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from accelerate_ckpt import entries, schedulers
-from accelerate_ckpt.entries import CUSTOM, ITERATION, RANDOM, STEP
-from sharded_ckpt.adapters import module
+from accelerate_ckpt import entries, hooks
+from accelerate_ckpt.entries import ITERATION, STEP
+from accelerate_ckpt.state_load import StateLoad
 from sharded_ckpt.adapters.state import LiveState
 from sharded_ckpt.adapters.tensors import identity, is_dense
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.folders import drop_supplements
 from sharded_ckpt.formats import manifest
-from sharded_ckpt.formats.manifest import RANDOM_STREAMS
-from sharded_ckpt.hosting.host import Host
+from sharded_ckpt.hosting.host import Host, of_rank_0
 from sharded_ckpt.hosting.lone_save import LoneSaver
-from sharded_ckpt.hosting.resume import Resume
 from sharded_ckpt.hosting.series import Series
 from sharded_ckpt.hosting.stock_files import StockFiles
-from sharded_ckpt.loading.aliases import numbered, with_aliases
 from sharded_ckpt.loading.finding import may_look
 from sharded_ckpt.ranks.assembly import together
 from sharded_ckpt.saving import background
 from sharded_ckpt.storage.base import Folder
-from sharded_ckpt.storage.local import LocalFolder
 from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
 
 _STOCK = StockFiles(
@@ -65,7 +61,7 @@ class Checkpointer:
         path, own = as_text(output_dir), entries.own_entries(accelerator)
         live = LiveState(entries.shared_entries(accelerator) | own)
         delete_stock_files = _STOCK.deleter(path)
-        tree = self._capture_after_hooks(accelerator, live, path)
+        tree = hooks.capture_after_save_hooks(accelerator, live, path, self.host.options)
         tree |= {STEP: accelerator.step, ITERATION: project.iteration}
         if alone:
             own_tree = {key: tree[key] for key in own} | _buffers(live, tree)
@@ -97,76 +93,21 @@ class Checkpointer:
             raise TypeError(f"Unsupported optimizer map location passed: {map_location!r}. Use 'cpu' or 'on_device'.")
         given = self.host.with_options(weights_only=(load_kwargs or {}).get("weights_only")).given
         path = self._latest(accelerator) if input_dir is None else os.path.expanduser(as_text(input_dir))
-        state = entries.shared_entries(accelerator) | entries.own_entries(accelerator)
+        self._require_present(path)
         skipped = ("optimizer",) * (load_module_only or not load_optimizer_states)
         skipped += ("scheduler",) * (load_module_only or not load_lr_scheduler_states)
-        state = {key: each for key, each in state.items() if not key.startswith(skipped)}
-        self._require_present(path)
-        customs = [key for key in state if key.startswith(CUSTOM)]
-        resume = Resume(path, given, [*(key for key in state if key not in customs), STEP, ITERATION], trusted=customs)
-        if resume.rank == 0:
+        loading = StateLoad(accelerator, path, given, skipped)
+        if loading.resume.rank == 0:
             _STOCK.warn_if_saved_over(path)
-        tree = with_aliases(resume.tree, state)
-        stored_keys = resume.checkpoint.source.entries()
-        from_accelerate = isinstance(tree.get(RANDOM), dict) and RANDOM_STREAMS in tree[RANDOM] and STEP in tree
-        _require_custom_objects(path, stored_keys, len(accelerator._custom_objects))
-        if not (isinstance(tree.get(RANDOM), dict) and RANDOM_STREAMS in tree[RANDOM]):
-            tree.pop(RANDOM, None)
-        optional = [
-            key for key in state if key.startswith(("sampler", "dataloader", "scaler", RANDOM)) and key not in tree
-        ]
-        if from_accelerate:
-            ratio = accelerator.num_processes / (resume.checkpoint.source.world_size or accelerator.num_processes)
-            for prepared in accelerator._schedulers:
-                # Scripts often register the scheduler as well, which stores it twice.
-                keys = [key for key, each in state.items() if each is prepared or each is prepared.scheduler]
-                tree |= {key: schedulers.rescaled(prepared, tree[key], ratio) for key in keys if key in tree}
-        taken_over = self._after_load_hooks(accelerator, tree, path, renumbered=ITERATION not in tree)
-        live = LiveState({key: each for key, each in state.items() if key not in optional})
-        resume.restore(live, tree, strict=strict and load_module_strict, left_out=taken_over)
-        if from_accelerate:
-            accelerator.step = tree[STEP]
+        loading.restore(strict=strict and load_module_strict)
         if accelerator.project_configuration.automatic_checkpoint_naming:
-            self._continue_numbering(accelerator, tree.get(ITERATION) if from_accelerate else None)
-        resume.finish()
-
-    def _capture_after_hooks(self, accelerator: Any, live: LiveState, path: str) -> dict[str, Any]:
-        """A hook may edit the list of weights, and takes over the saving of any that it removes."""
-        hooks = list(accelerator._save_model_state_pre_hook.values())
-        if not hooks:
-            return live.capture()
-        folder = open_folder(path, self.host.options.storage_options)
-        if isinstance(folder, LocalFolder):
-            folder.make()
-        keys = [] if _is_sharding(accelerator) else list(entries.keyed("model", accelerator._models))
-        offered = {key: module.capture(live.models[key,]) for key in keys}
-        weights = list(offered.values())
-        for hook in hooks:
-            hook(accelerator._models, weights, path)
-        # Each keeps its model's key, since hooks often remove weights on the main process only.
-        key_of = {id(each): key for key, each in offered.items()}
-        free = iter([key for key in keys if id(offered[key]) not in map(id, weights)])
-        kept = {key_of.get(id(each)) or next(free, f"model_{n}"): each for n, each in enumerate(weights)}
-        rest = {key: each for key, each in live.capture().items() if key not in keys}
-        return {key: module.as_weights(each) for key, each in kept.items()} | rest
-
-    def _after_load_hooks(self, accelerator: Any, tree: dict[str, Any], path: str, *, renumbered: bool) -> list[str]:
-        """Returns the keys of the models whose loading a hook took over. Stock stores the others `renumbered`."""
-        offered = {} if _is_sharding(accelerator) else entries.keyed("model", accelerator._models)
-        models = list(offered.values())
-        for hook in accelerator._load_model_state_pre_hook.values():
-            hook(models, path)
-        kept = [key for key, model in offered.items() if any(model is each for each in models)]
-        stored = {key: tree.pop(key) for key in offered if key in tree}
-        for index, key in enumerate(kept):
-            if (source := numbered("model", index) if renumbered else key) in stored:
-                tree[key] = stored[source]
-        return [key for key in offered if key not in kept]
+            self._continue_numbering(accelerator, loading.iteration)
+        loading.resume.finish()
 
     def _require_present(self, path: str) -> None:
         """Only this is a ValueError, on which scripts start afresh. A damaged checkpoint must not look like none."""
         with together(f"load {path}", self.host.given) as (team, options):
-            folder = open_folder(team.decide(path, lambda each: each[0]), options.storage_options)
+            folder = open_folder(of_rank_0(team, path), options.storage_options)
             present = team.decide(may_look(team, options) and folder.kind() != "missing", any)
         if not present:
             raise BadRequest(f"Tried to find {path} but folder does not exist. Check the path, and that it is mounted.")
@@ -231,11 +172,6 @@ def _is_stock(folder: Folder) -> bool:
     return any(re.fullmatch(_STOCK.marker, name) for name in folder.files())
 
 
-def _is_sharding(accelerator: Any) -> bool:
-    """Then stock gives hooks no weights and no models."""
-    return accelerator.distributed_type.name in ("FSDP", "DEEPSPEED")
-
-
 def _buffers(live: LiveState, tree: Mapping[str, Any]) -> dict[str, Any]:
     """Of each model that is saved, what is not a parameter, and so is not kept equal between ranks."""
     parameters = {identity(each) for model in live.models.values() for each in model.module.parameters()}
@@ -246,12 +182,3 @@ def _buffers(live: LiveState, tree: Mapping[str, Any]) -> dict[str, Any]:
         for key in tree
         if re.fullmatch(r"model(_[0-9]+)?", key)
     }
-
-
-def _require_custom_objects(path: str, stored_keys: list[Any], registered: int) -> None:
-    found = sum(re.fullmatch(rf"{CUSTOM}[0-9]+", str(key)) is not None for key in stored_keys)
-    if found != registered:
-        raise CheckpointError(
-            f"{path} holds {found} registered object(s), but {registered} are registered here. "
-            "Call register_for_checkpointing with the same objects, in the same order, as the run that saved."
-        )

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from sharded_ckpt.adapters.random_streams import GlobalStreams
+from sharded_ckpt.adapters.random_streams import GlobalStreams, packed
 from sharded_ckpt.formats.manifest import RANDOM_STREAMS
 from sharded_ckpt.hosting.patching import wrap
-from sharded_ckpt.memory import bytes_of, tensor_of
+from sharded_ckpt.memory import tensor_of
 
 RANDOM, SHUFFLES, VALIDATION_DUE = "random", "shuffles", "validation_due"
 
@@ -19,7 +19,7 @@ RANDOM, SHUFFLES, VALIDATION_DUE = "random", "shuffles", "validation_due"
 def capture(fit_loop: Any) -> dict[str, Any]:
     """The entries that stock's checkpoint lacks."""
     shuffles = {
-        index: (_packed(getattr(wrapper, "_drawn_from", None)), _packed(_generator_in(wrapper).get_state()))
+        index: (getattr(wrapper, "_drawn_from", None), packed(_generator_in(wrapper).get_state()))
         for index, wrapper in _wrapped_samplers(fit_loop).items()
     }
     loop, batches = fit_loop.epoch_loop, fit_loop.epoch_loop.batch_progress.current
@@ -126,9 +126,5 @@ def _draw_shuffle(stock: Callable[[Any], Any], wrapper: Any) -> Any:
         epoch, state = getattr(wrapper, "_replay", (None, None))
         if epoch == wrapper.epoch and state is not None:  # torchdata draws the resumed epoch's shuffle twice
             generator.set_state(tensor_of(state))
-        wrapper._drawn_from = generator.get_state()
+        wrapper._drawn_from = packed(generator.get_state())
     return stock(wrapper)
-
-
-def _packed(state: torch.Tensor | None) -> bytes | None:
-    return None if state is None else bytes(bytes_of(state))

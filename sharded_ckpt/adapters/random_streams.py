@@ -40,7 +40,7 @@ class GeneratorStream(_Streams):
         self._generator = generator
 
     def _get(self) -> dict[str, Any]:
-        return {"torch": _packed(self._generator.get_state())}
+        return {"torch": packed(self._generator.get_state())}
 
     def _set(self, streams: dict[str, Any]) -> None:
         self._generator.set_state(tensor_of(streams["torch"]))
@@ -53,11 +53,11 @@ class GlobalStreams(_Streams):
     """Python's, NumPy's and torch's global generators, and that of this rank's accelerator."""
 
     def _get(self) -> dict[str, Any]:
-        streams = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": _packed(torch.get_rng_state())}
+        streams = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": packed(torch.get_rng_state())}
         kind = _accelerator()
         # Asking a device that is not in use would create a context on it.
         if kind and getattr(torch.get_device_module(kind), "is_initialized", lambda: True)():
-            streams[kind] = _packed(torch.get_device_module(kind).get_rng_state())
+            streams[kind] = packed(torch.get_device_module(kind).get_rng_state())
         return streams
 
     def _set(self, streams: dict[str, Any]) -> None:
@@ -78,7 +78,8 @@ def _accelerator() -> str:
     return "" if device is None else device.type
 
 
-def _packed(state: torch.Tensor) -> bytes:
+def packed(state: torch.Tensor) -> bytes:
+    """A generator's state as a plain value, which is never split among ranks. `tensor_of` undoes it."""
     return bytes(bytes_of(state))
 
 

@@ -6,7 +6,7 @@ import secrets
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from sharded_ckpt import folders
 from sharded_ckpt.adapters.flatten import Flattened
@@ -15,12 +15,14 @@ from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.notices import log
 from sharded_ckpt.options import parse_options
 from sharded_ckpt.ranks.assembly import together
+from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.saving import background
 from sharded_ckpt.saving.save import Save
 from sharded_ckpt.storage.local import LocalFolder
 from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
 
 Replicas = Mapping[Hashable, Peers]
+T = TypeVar("T")
 
 
 class Host:
@@ -74,7 +76,7 @@ class Host:
 
         def remove() -> None:
             with together(f"remove {path}", self.given, alone=alone) as (team, options):
-                folders.remove(team, team.decide(as_text(path), lambda each: each[0]), options, foreign_too=True)
+                folders.remove(team, of_rank_0(team, as_text(path)), options, foreign_too=True)
 
         background.after_commit(remove)
 
@@ -88,7 +90,7 @@ class Host:
 
         def run() -> None:
             with together(f"replace {path}", self.given, alone=alone) as (team, options):
-                first, arguments = team.decide((as_text(path), args), lambda each: each[0])
+                first, arguments = of_rank_0(team, (as_text(path), args))
                 folder = open_folder(first, options.storage_options)
                 if not isinstance(folder, LocalFolder):
                     raise CheckpointError("only a mounted file system has links. Save a copy instead.")
@@ -105,6 +107,11 @@ class Host:
             return False
         folder = open_folder(as_text(path), self.options.storage_options)
         return folders.describe("", folder) is not None
+
+
+def of_rank_0(team: Team, value: T) -> T:
+    """Hosts may spell a path differently on each rank. Only the save or load itself warns of that."""
+    return team.decide(value, lambda each: each[0])
 
 
 def _move_into_place(path: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from sharded_ckpt import folders
 from sharded_ckpt.folders import UNKNOWN_ORDER, Begun
 from sharded_ckpt.formats.manifest import MANIFEST
+from sharded_ckpt.hosting.host import of_rank_0
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.assembly import together
 from sharded_ckpt.ranks.team import Team
@@ -47,7 +48,7 @@ class Series:
 
     def begun(self, team: Team, options: Options) -> list[Begun]:
         """Newest first, as rank 0 spells the folder."""
-        path = team.decide(as_text(self.folder), lambda paths: paths[0])
+        path = of_rank_0(team, as_text(self.folder))
         found = folders.begun_in(team, path, options, self._describe)
         if not re.compile(self.pattern).groups:
             return found
