@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+COMPAT ?= .venv-compat
 
-.PHONY: demo test test-matrix soak lint
+.PHONY: demo test test-matrix test-compat test-oldest test-newest test-install soak lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo/run.py
@@ -15,6 +16,18 @@ test: $(VENV)/.dev
 # Every layout resumes from every other. `make test` runs a covering set of these pairs.
 test-matrix: $(VENV)/.dev
 	SHARDED_CKPT_MATRIX=all $(BIN)/python -m pytest --quiet tests/layouts/test_matrix.py
+
+test-compat: test-oldest test-newest test-install
+
+# The core tests on the oldest or the newest libraries, which also resume what the other environment saved.
+test-oldest: export SHARDED_CKPT_OTHER_PYTHON := $(abspath $(COMPAT))/newest/bin/python
+test-newest: export SHARDED_CKPT_OTHER_PYTHON := $(abspath $(COMPAT))/oldest/bin/python
+test-oldest test-newest: test-%: $(COMPAT)/oldest/.ready $(COMPAT)/newest/.ready
+	$(COMPAT)/$*/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal @tests/compatibility/core-tests.txt
+
+# Installs into empty environments. `make test` borrows the dependencies instead.
+test-install: $(VENV)/.dev
+	SHARDED_CKPT_INSTALL=clean $(BIN)/python -m pytest --quiet tests/install
 
 # A thousand kills, and the parsers' fuzzers at length.
 soak: $(VENV)/.dev
@@ -37,4 +50,12 @@ $(VENV)/.demo: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.demo
 	$(INSTALL) --editable '.[deepspeed,s3]' --group dev
 	$(INSTALL) --no-deps torchrec fbgemm-gpu-cpu
+	touch $@
+
+$(COMPAT)/oldest/.ready: PINS := --constraint constraints-oldest.txt
+$(COMPAT)/%/.ready: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet $(PINS) torch
+	$(@D)/bin/python -m pip install --quiet $(PINS) --editable '.[lightning,accelerate,deepspeed,s3]' --group test
 	touch $@

@@ -1,13 +1,14 @@
 """A prepared data loader's position: its epoch, the shuffle of that epoch, and a stateful loader's own state."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import RandomSampler
 
-from sharded_ckpt.memory import bytes_of, tensor_of
+from sharded_ckpt.adapters.random_streams import packed
+from sharded_ckpt.memory import tensor_of
 
 
 class _ReplayableSampler(RandomSampler):
@@ -33,6 +34,20 @@ def track(loader: Any) -> None:
     sampler = _sampler_of(loader)
     if type(sampler) is RandomSampler:
         sampler.__class__ = _ReplayableSampler
+    if type(loader).__name__ == "DataLoaderShard":
+        loader.adjust_state_dict_for_prefetch = _leave_as_it_is
+
+
+def _leave_as_it_is() -> None:
+    """An older Accelerate sets a sharded loader's state back by one batch for each other process, and repeats them."""
+
+
+def skip_in_the_same_epoch(stock: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """An older `skip_first_batches` forgets the epoch, and so shuffles as in the first."""
+    skipping = stock(loader, *args, **kwargs)
+    if hasattr(loader, "iteration"):
+        skipping.iteration = loader.iteration
+    return skipping
 
 
 class Position:
@@ -49,10 +64,9 @@ class Position:
         state = {"epoch": getattr(loader, "iteration", 0) + at_end, "seed": getattr(sampler, "initial_seed", None)}
         if isinstance(sampler, _ReplayableSampler):
             if running and not at_end and sampler.drawn_from is not None:
-                state["shuffle"] = bytes(bytes_of(sampler.drawn_from))
+                state["shuffle"] = packed(sampler.drawn_from)
             elif sampler.generator is not None:
-                current = sampler.generator.get_state()
-                state["generator"] = bytes(bytes_of(current))
+                state["generator"] = packed(sampler.generator.get_state())
         return state
 
     def load_state_dict(self, state: Any) -> None:

@@ -15,7 +15,8 @@ from sharded_ckpt import startup
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.hosting import switches
 from sharded_ckpt.hosting.host import Host
-from sharded_ckpt.hosting.patching import require_version, wrap
+from sharded_ckpt.hosting.patching import wrap
+from sharded_ckpt.hosting.versions import require_version
 from sharded_ckpt.saving import background
 
 _UNSUPPORTED = ("XLA", "MEGATRON_LM")
@@ -27,7 +28,7 @@ def switch_on(accelerator: Any, options: Mapping[str, Any]) -> None:
             f"enable() takes an Accelerator, not a {type(accelerator).__name__}. "
             "For a Trainer, pass trainer.accelerator."
         )
-    require_version("accelerate", accelerate.__version__, (1, 16))
+    require_version("accelerate", accelerate.__version__)
     if accelerator.distributed_type.name in _UNSUPPORTED:
         raise CheckpointError(
             f"sharded-ckpt is switched on, but does not support {accelerator.distributed_type.name}. "

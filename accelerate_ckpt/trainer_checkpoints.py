@@ -21,7 +21,7 @@ from accelerate_ckpt.entries import RANDOM
 from sharded_ckpt.adapters.random_streams import GlobalStreams
 from sharded_ckpt.adapters.state import LiveState
 from sharded_ckpt.formats.manifest import MANIFEST
-from sharded_ckpt.hosting.host import Host
+from sharded_ckpt.hosting.host import Host, of_rank_0
 from sharded_ckpt.hosting.patching import shadowed
 from sharded_ckpt.hosting.resume import Resume
 from sharded_ckpt.hosting.series import Series
@@ -76,7 +76,7 @@ class TrainerCheckpoints:
 
         with (
             shadowed(self, _saving=True),
-            shadowed(trainer, _push_from_checkpoint=hold("push")),
+            shadowed(trainer, _push_from_checkpoint=hold("push"), _rotate_checkpoints=hold("rotate")),
             shadowed(type(trainer.state), save_to_json=hold("state")),
             shadowed(sys.modules["transformers.trainer"], rotate_checkpoints=hold("rotate")),
         ):
@@ -112,10 +112,6 @@ class TrainerCheckpoints:
 
     save_scaler = save_rng_state = save_optimizer_and_scheduler
 
-    def finalize_training(self, stock: Stock) -> Any:
-        background.settle()  # stock goes on to list and delete checkpoints
-        return stock()
-
     def open(self, requested: Any) -> str:
         """The folder to resume from, the same on every rank."""
         if requested is True:
@@ -124,7 +120,7 @@ class TrainerCheckpoints:
                 raise BadRequest(f"No valid checkpoint found in output directory ({self._trainer.args.output_dir})")
             requested = found.path
         with together(f"load {requested}", self._host.given) as (team, options):
-            path = team.decide(as_text(requested), lambda paths: paths[0])
+            path = of_rank_0(team, as_text(requested))
             folder = open_folder(path, options.storage_options) if may_look(team, options) else None
             data = folder.read(STATE_FILE, _MAX_STATE_BYTES) if folder else None
             seen = team.decide(data is not None, list)
@@ -164,8 +160,15 @@ class TrainerCheckpoints:
         else:
             self._restore(self._resume, "scaler")
 
-    def prepare_for_training(self, stock: Stock) -> Any:
-        prepared, state = stock(), self._trainer.state
+    def keep_batch_size(self) -> None:
+        """Older versions go back to the saved size for each device, which at another world size is not the user's."""
+        trainer = self._trainer
+        if not trainer.args.auto_find_batch_size:
+            trainer._train_batch_size = trainer.args.train_batch_size
+
+    def finish_resume(self) -> None:
+        """Called once all but the random state has been restored."""
+        state = self._trainer.state
         if self._resume is not None:
             if "optimizer" not in self._resume.tree and self._resume.rank == 0:
                 warn(f"{self._resume.checkpoint.path} holds only the model, so the optimizer starts afresh.")
@@ -175,7 +178,6 @@ class TrainerCheckpoints:
                 state.best_model_checkpoint = team.decide(
                     state.best_model_checkpoint, lambda each: next(filter(None, each), None)
                 )
-        return prepared
 
     def load_rng_state(self, stock: Stock) -> None:
         if self._resume is None:
@@ -184,6 +186,7 @@ class TrainerCheckpoints:
             GlobalStreams().load_state_dict(self._resume.tree[RANDOM])
 
     def load_best_model(self, stock: Stock) -> None:
+        background.settle()
         path = self._trainer.state.best_model_checkpoint
         if self._is_stock_adapter(path):
             stock()

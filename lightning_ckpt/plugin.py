@@ -10,6 +10,7 @@ from sharded_ckpt.adapters.state import live_leaves
 from sharded_ckpt.adapters.tensors import is_sharded
 from sharded_ckpt.hosting import switches
 from sharded_ckpt.hosting.host import Host
+from sharded_ckpt.hosting.versions import release
 from sharded_ckpt.options import parse_options
 from sharded_ckpt.saving import background
 from sharded_ckpt.storage.paths import PathLike
@@ -67,6 +68,12 @@ class ShardedCheckpointIO(CheckpointIO):
 
     def teardown(self) -> None:
         background.settle()
+
+
+def with_default_trust(host: Host, lightning_version: str) -> Host:
+    """Before 2.6 Lightning unpickles anything, and has no argument to say otherwise. Our own option still can."""
+    trusts = release(lightning_version) < (2, 6) and "weights_only" not in host.given
+    return host.with_options(weights_only=False) if trusts else host
 
 
 def trusting(host: Host, weights_only: bool | None) -> Mapping[str, Any]:

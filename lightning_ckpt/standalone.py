@@ -1,6 +1,7 @@
 """Where Lightning opens a checkpoint with no strategy: `load_from_checkpoint`, and LightningCLI's hyperparameters."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from types import ModuleType
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_ckpt.plugin import ShardedCheckpointIO, trusting
+from lightning_ckpt.plugin import ShardedCheckpointIO, trusting, with_default_trust
 from sharded_ckpt.adapters.lazy import LazyTensor
 from sharded_ckpt.formats.stored import map_leaves
 from sharded_ckpt.hosting.patching import wrap
@@ -23,11 +24,12 @@ def attach(module: ModuleType) -> None:
         wrap(module, "pl_load", _load)
 
 
-def _load(stock: Callable[..., Any], path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
+def _load(stock: Callable[..., Any], path: Any, map_location: Any = None, **kwargs: Any) -> Any:
     host = ShardedCheckpointIO()._host
     if not host.is_ours(path):
-        return stock(path, map_location=map_location, weights_only=weights_only)
-    resume = Resume(path, trusting(host, weights_only), alone=True)
+        return stock(path, map_location=map_location, **kwargs)
+    host = with_default_trust(host, sys.modules[stock.__module__.partition(".")[0]].__version__)
+    resume = Resume(path, trusting(host, kwargs.get("weights_only")), alone=True)
     tree = resume.for_hooks(with_aliases(resume.tree, ["state_dict", "optimizer_states"]), ["optimizer_states"])
     resume.finish()
     return moved(tree, map_location)

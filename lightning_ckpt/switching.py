@@ -11,12 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_ckpt.fabric_strategy import FabricCheckpointing
-from lightning_ckpt.plugin import ShardedCheckpointIO
+from lightning_ckpt.plugin import ShardedCheckpointIO, with_default_trust
 from lightning_ckpt.shared_strategy import Checkpointing
 from lightning_ckpt.trainer_strategy import TrainerCheckpointing
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.hosting import switches
-from sharded_ckpt.hosting.patching import require_version, wrap
+from sharded_ckpt.hosting.patching import wrap
+from sharded_ckpt.hosting.versions import require_version
 
 _SUPPORTED = ("SingleDevice", "DDP", "DataParallel", "FSDP", "ModelParallel", "DeepSpeed")
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
@@ -42,8 +43,9 @@ def _init_strategy(stock: Callable[[Any], None], connector: Any) -> None:
     strategy = connector.strategy
     plugin = _plugin_for(connector.checkpoint_io, isinstance(strategy, Checkpointing))
     if plugin is not None:
-        package = _package_of(type(connector))
-        require_version(package.partition(".")[0], sys.modules[package].__version__, (2, 6))
+        version = sys.modules[_package_of(type(connector))].__version__
+        require_version("lightning", version)
+        plugin._host = with_default_trust(plugin._host, version)
         if not isinstance(strategy, Checkpointing):
             strategy.__class__ = checkpointing_class(strategy.__class__)
         connector.checkpoint_io = plugin

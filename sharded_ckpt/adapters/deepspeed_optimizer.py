@@ -63,7 +63,7 @@ class EngineAccess(OptimizerAccess):
             contents = super().contents()
         own: dict[str, Any] = {name: getattr(self._engine, name) for name in _COUNTERS}
         if (scaler := self._dynamic_scaler()) is not None:
-            own["loss_scale"] = {name: getattr(scaler, name) for name in _LOSS_SCALE}
+            own["loss_scale"] = {name: getattr(scaler, name) for name in _LOSS_SCALE if hasattr(scaler, name)}
         if (scaler := self._autocast_scaler()) is not None:
             own["grad_scaler"] = scaler.state_dict()
         if hasattr(scheduler := self.scheduler, "state_dict"):
@@ -121,10 +121,11 @@ class EngineAccess(OptimizerAccess):
 
     def _dynamic_scaler(self) -> Any:
         """A static loss scale is configuration, not state."""
-        if (scaler := getattr(self._wrapper, "loss_scale_config", None)) is not None:
-            return scaler if scaler.dynamic_loss_scale else None
-        scaler = getattr(self._wrapper, "loss_scaler", None)
-        return scaler if scaler is not None and scaler.dynamic else None
+        if (scaler := getattr(self._wrapper, "loss_scaler", None)) is not None:
+            return scaler if scaler.dynamic else None
+        # Without ZeRO, older versions keep the scale on the optimizer itself.
+        scaler = getattr(self._wrapper, "loss_scale_config", self._wrapper)
+        return scaler if getattr(scaler, "dynamic_loss_scale", False) else None
 
     def _autocast_scaler(self) -> Any:
         own = getattr(self._wrapper, "torch_autocast_gradscaler", None)

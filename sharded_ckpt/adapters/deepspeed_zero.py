@@ -70,8 +70,10 @@ def _end_to_end(parameters: list[Any]) -> Iterable[int]:
 def _stages_1_and_2(optimizer: Any, _: Peers) -> Iterator[Master]:
     # These lists are in buffer order whether or not round_robin_gradients is on. `_hp_mapping` is not.
     for group, master in enumerate(optimizer.single_partition_of_fp32_groups):
-        ranks = optimizer.real_dp_process_group[group]
-        parameters, offsets = optimizer.round_robin_bit16_groups[group], optimizer.round_robin_bit16_offsets[group]
+        ranks, parameters = optimizer.real_dp_process_group[group], optimizer.round_robin_bit16_groups[group]
+        # Older versions put no padding between parameters, and so record no offsets.
+        recorded = getattr(optimizer, "round_robin_bit16_offsets", None)
+        offsets = _end_to_end(parameters) if recorded is None else recorded[group]
         yield _slice(master, group, parameters, offsets, dist.get_rank(ranks), peers_of(ranks))
 
 

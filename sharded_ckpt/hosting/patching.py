@@ -1,12 +1,9 @@
 """Reaching into a host library, which offers no hook for most of what we need."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-
-from sharded_ckpt.errors import CheckpointError
 
 _ABSENT = object()
 
@@ -14,7 +11,7 @@ _ABSENT = object()
 def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """Replace a function or method, once. The replacement is given the original, and then the caller's arguments."""
     original = getattr(owner, name, None)
-    # A host that lacks the name is of a version that `require_version` refuses, if we are ever switched on.
+    # A host may lack the name in some versions. Where that matters, `require_version` refuses them.
     if original is None or getattr(original, "_sharded_ckpt_wraps", None) is replacement:
         return
 
@@ -39,12 +36,12 @@ def shadowed(owner: Any, **attributes: Any) -> Iterator[None]:
             delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
 
 
-def require_version(package: str, version: str, oldest: tuple[int, int]) -> None:
-    """We rely on a host's private parts, so another major version is refused at set-up and not at the first save."""
-    found = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-    if not oldest <= found < (oldest[0] + 1, 0):
-        wanted = f"{package}>={oldest[0]}.{oldest[1]},<{oldest[0] + 1}"
-        raise CheckpointError(
-            f"sharded-ckpt is switched on, but does not support {package} {version}. "
-            f"Install '{wanted}', or switch it off."
-        )
+def preceded(owner: Any, name: str, action: Callable[[], object]) -> AbstractContextManager[None]:
+    """For the length of a block, run `action` before each call of an object's method or a module's function."""
+    original = getattr(owner, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        action()
+        return original(*args, **kwargs)
+
+    return shadowed(owner, **{name: call})

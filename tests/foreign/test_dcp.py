@@ -14,6 +14,7 @@ from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.ranks import error_of, the_same
 from tests.support.training import Net, adamw, gathered
+from tests.support.versions import older_than
 
 
 def _save_all(root):
@@ -25,8 +26,9 @@ def _save_all(root):
     dcp.save(state, checkpoint_id="local")
     dcp.save(state | {"optimizer": run.optimizer.state_dict()}, checkpoint_id=root / "positional")
     dcp.save(weights, checkpoint_id=root / "bare")
+    distributed = "save_sharded" if older_than("torch", "2.9") else "save_distributed"
     writers = [
-        dcp.HuggingFaceStorageWriter(str(root / "shards"), save_distributed=True),
+        dcp.HuggingFaceStorageWriter(str(root / "shards"), **{distributed: True}),
         dcp.FileSystemWriter(root / "serialized", serialization_format=SerializationFormat.SAFETENSORS),
     ]
     for writer in writers:

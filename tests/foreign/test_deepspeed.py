@@ -13,7 +13,9 @@ from tests.support import layouts, ranks
 from tests.support.compare import assert_identical
 from tests.support.ranks import error_of, the_same
 from tests.support.training import Net
+from tests.support.versions import older_than
 
+ALIGNED = () if older_than("deepspeed", "0.20") else ("aligned",)
 EXACT = ("zero0-fp32", "zero1-fp32", "zero2-round-robin", "zero3-fp32", "zero3-subgroups")
 ROUNDED = ("zero2-fp16", "zero3-bf16", "zero1-fp32-grads-bf16")
 
@@ -33,7 +35,8 @@ def _two_groups(parameters):
 def _save_all(root):
     runs = {layout: start(layout, 2) for layout in (*EXACT, *ROUNDED)}
     runs["frozen"] = start("zero3-subgroups", 2, make_model=_partly_frozen, make_optimizer=_two_groups)
-    runs["aligned"] = layouts.DeepSpeedRun(Net(), layouts.deepspeed_config(2, parameter_alignment=True))
+    if ALIGNED:
+        runs["aligned"] = layouts.DeepSpeedRun(Net(), layouts.deepspeed_config(2, parameter_alignment=True))
     for name, run in runs.items():
         run.train(range(1))
         run.model.save_checkpoint(root / name)
@@ -50,7 +53,7 @@ def saves(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", [*EXACT, "aligned"])
+@pytest.mark.parametrize("name", [*EXACT, *ALIGNED])
 def test_read_follows_latest_and_gives_plain_names(saves, name):
     tree = sharded_ckpt.read(saves / name)
     assert tree.keys() == {"model", "optimizer", "scheduler", "epoch"}

@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import importlib.util
 import os
 import random
 import resource
@@ -143,6 +144,9 @@ def test_only_rank_0_opens_a_monolithic_file(tmp_path):
 
 
 def test_only_rank_0_opens_the_file_for_sharded_tensors_and_their_fused_optimizer(tmp_path):
+    if not importlib.util.find_spec("torchrec"):
+        pytest.skip("needs torchrec")
+
     def save():
         run = torchrec_runs.Run("plain", "adagrad", 0)
         run.train(range(SAVED_STEP))

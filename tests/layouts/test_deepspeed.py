@@ -10,6 +10,7 @@ from tests.support.compare import assert_identical
 from tests.support.layouts import DeepSpeedRun, deepspeed_config, deepspeed_engine, deepspeed_on_cpu, start
 from tests.support.ranks import error_of
 from tests.support.training import Net, adamw, batch, by_name, rank_and_size
+from tests.support.versions import older_than
 
 
 def by_deepspeed(engine):
@@ -64,7 +65,8 @@ def frozen_weights_are_restored(folder):
 
 
 def engine_state(engine):
-    scaler = getattr(engine.optimizer, "loss_scaler", None) or engine.optimizer.loss_scale_config
+    optimizer = engine.optimizer
+    scaler = getattr(optimizer, "loss_scaler", None) or getattr(optimizer, "loss_scale_config", optimizer)
     counters = engine.global_steps, engine.global_samples, engine.skipped_steps, engine.micro_steps
     return counters, scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter, scaler.cur_hysteresis
 
@@ -93,7 +95,9 @@ def the_loss_scale_and_counters_carry_over(folder):
 
 def a_schedule_keeps_setting_the_rate_that_is_used(folder):
     """DeepSpeed rebuilds Adagrad around the same groups, so the scheduler's optimizer is not the one that steps."""
-    for make_optimizer in (adamw, lambda parameters: torch.optim.Adagrad(parameters, lr=0.1)):
+    rebuilt = [lambda parameters: torch.optim.Adagrad(parameters, lr=0.1)]
+    # An older DeepSpeed gives it new groups, which no scheduler reaches even without a resume.
+    for make_optimizer in [adamw, *([] if older_than("deepspeed", "0.18") else rebuilt)]:
         for layout in ("zero1-fp32", "zero3-fp32"):
             run = start(layout, make_optimizer=make_optimizer)
             run.train(range(3))

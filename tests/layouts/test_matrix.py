@@ -17,6 +17,7 @@ from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.layouts import LAYOUTS, start
 from tests.support.training import by_name
+from tests.support.versions import older_than
 
 SAVED_AT, STOP = 3, 6
 NAMES = list(LAYOUTS)
@@ -112,7 +113,7 @@ def check_source(folder, layout):
     stored, (expected, _) = contents(folder / layout), uninterrupted()
     assert stored.keys() == expected.keys()
     # Without ZeRO, DeepSpeed's half-precision optimizer takes an empty step as it is built.
-    extra_step = layout.startswith("zero0") and is_half(layout)
+    extra_step = layout == "zero0-fp16" or (layout == "zero0-bf16" and not older_than("deepspeed", "0.18"))
     for name, value in expected.items():
         if name.endswith(":step"):
             assert stored[name] == SAVED_AT + extra_step, name

@@ -161,7 +161,8 @@ def gradients_survive_a_save_in_mid_step(folder):
 def two_optimizers_each_resume(folder):
     def build(layout, seed):
         model = wrap(Net(seed), layout)
-        matrices = torch.optim.Muon([each for each in model.parameters() if suits_muon(each)], lr=0.02)
+        kind = getattr(torch.optim, "Muon", torch.optim.RMSprop)  # Muon is new in torch 2.9
+        matrices = kind([each for each in model.parameters() if suits_muon(each)], lr=0.02)
         return {
             "model": model,
             "optimizers": [matrices, adamw(each for each in model.parameters() if not suits_muon(each))],

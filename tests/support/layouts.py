@@ -9,8 +9,21 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.support.training import Block, Net, adamw, batch, mean_over_ranks, rank_and_size, schedule, shard
+from tests.support.versions import older_than
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def average_fsdp2_gradients_on_gloo():
+    """torch 2.8's gloo silently sums when FSDP2 asks it to average."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
+
+    stock = collectives._get_gradient_divide_factors
+    collectives._get_gradient_divide_factors = lambda *args: stock(*args[:5], force_sum_reduction_for_comms=True)
+
+
+if older_than("torch", "2.9"):
+    average_fsdp2_gradients_on_gloo()
 
 
 def deepspeed_on_cpu():
@@ -216,6 +229,7 @@ LAYOUTS = {
     **{f"zero{stage}-{precision}": _zero(stage, precision) for stage in range(4) for precision in DTYPES},
     # At stage 0 DeepSpeed divides gradients by a scale that it never applied, so only 1 trains like the rest.
     "zero0-fp16": _zero(0, "fp16", extra={"fp16": {"enabled": True, "loss_scale": 1}}),
+    "zero0-bf16": _zero(0, "bf16", "BF16_Optimizer" if older_than("deepspeed", "0.18") else None),
     "zero1-fp32-grads-bf16": _zero(1, "bf16", "BF16_Optimizer", {"data_types": {"grad_accum_dtype": "fp32"}}),
     "zero2-round-robin": _zero(2, round_robin_gradients=True),
     "zero2-offload": _zero(2, offload_optimizer=_CPU),
@@ -227,6 +241,8 @@ LAYOUTS = {
     "fsdp2-compile-ac": _wrapped(checkpointed, _compile_blocks, shard),
     "compile-fsdp1-ac": _wrapped(checkpointed, _fsdp1("FULL_SHARD", True), compiled),
 }
+if older_than("deepspeed", "0.18"):
+    del LAYOUTS["zero3-ac"]  # its hooks fail on torch's checkpoint wrapper in the first step
 
 
 def start(layout, seed=0, make_model=Net, **kwargs):

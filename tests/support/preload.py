@@ -14,6 +14,7 @@ for name in (
     "deepspeed",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.trainer",
+    "tests.support.layouts",
 ):
     with contextlib.suppress(ImportError):
         importlib.import_module(name)

@@ -31,6 +31,7 @@ ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "TOKENIZERS_PARALLELISM": "false",
     "DS_ACCELERATOR": "cpu",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or an older torch starts a pool of compilers in each process
 }
 os.environ.update(ENVIRONMENT)
 # TCPStore looks up the name of each address that connects. Ranks must not ask a name server, or wait for one.

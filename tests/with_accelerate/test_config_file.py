@@ -1,6 +1,8 @@
 """The `sharded_ckpt` key of an accelerate config file, and the start-up hook behind it."""
 
 import json
+import os
+import sys
 
 import pytest
 import yaml
@@ -121,7 +123,8 @@ def test_the_config_file_wins_over_the_variable(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("setting", [True, False, {"async_save": True}])
 @pytest.mark.parametrize("name", ["config.yaml", "config.json"])
-def test_config_update_and_env_keep_the_key(tmp_path, name, setting):
+def test_config_update_and_env_keep_the_key(tmp_path, monkeypatch, name, setting):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # an older `env` looks for itself
     path = tmp_path / name
     path.write_text(json.dumps(yaml.safe_load(BASE) | {"sharded_ckpt": setting}))
     arguments = env_command_parser().parse_args(["--config_file", str(path)])

@@ -12,6 +12,7 @@ from tests.support.accelerate_runs import Run
 from tests.support.compare import assert_identical
 from tests.support.lightning_runs import Task, trainer_for
 from tests.support.training import Net, adamw, by_name, schedule, stored_by_name, train, uninterrupted_losses
+from tests.support.versions import needs
 
 LATER_LOSSES = pytest.approx(uninterrupted_losses(7)[3:], rel=1e-5)
 
@@ -63,7 +64,14 @@ def test_resumes_at_another_world_size(tmp_path, before, after, source, target):
 
 
 @pytest.mark.parametrize(
-    ("source", "target"), [("fsdp1", "zero3"), ("zero3", "tp"), ("tp", "zero2"), ("zero2", "fsdp1")]
+    ("source", "target"),
+    [
+        ("fsdp1", "zero3"),
+        ("zero2", "fsdp1"),
+        # Under tensor parallelism, Accelerate 1.10 replaces parameters that the optimizer holds already.
+        pytest.param("zero3", "tp", marks=needs("accelerate", "1.11")),
+        pytest.param("tp", "zero2", marks=needs("accelerate", "1.11")),
+    ],
 )
 def test_resumes_under_another_mode(tmp_path, source, target):
     check_resume(tmp_path, source, 2, target, 3)

@@ -14,6 +14,7 @@ from tests.support.accelerate_runs import allow_fsdp_on_cpu
 from tests.support.compare import assert_identical
 from tests.support.layouts import deepspeed_config, deepspeed_on_cpu
 from tests.support.training import gathered
+from tests.support.versions import older_than
 
 WRAPPER_OF = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPGPT2LMHeadModel", "zero3": "DeepSpeedEngine"}
 
@@ -50,6 +51,9 @@ def train(
     if layout == "fsdp2":
         allow_fsdp_on_cpu()
         arguments |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
+        if older_than("transformers", "5"):
+            os.environ.update(FSDP_VERSION="2", FSDP_STATE_DICT_TYPE="FULL_STATE_DICT")
+            arguments["fsdp_config"] |= {"sync_module_states": False}
     if layout == "zero3":
         deepspeed_on_cpu()
         del os.environ["ACCELERATE_USE_CPU"]

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, Strategy
@@ -23,6 +22,7 @@ from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.lightning_runs import QUIET, Task, checkpoints_in, task_for, trainer_for
 from tests.support.training import batch, gathered, rank_and_size
+from tests.support.versions import needs, older_than
 
 
 def fit(task, steps, path=None, *, layout="single", save=None, options=None, **kwargs):
@@ -173,7 +173,10 @@ def test_callback_precision_and_several_optimizers_come_back(tmp_path):
     assert fit(Task(), 1, tmp_path, plugins=scaled(64.0)).precision_plugin.scaler.get_scale() == 4.0
 
 
+@needs("lightning", "2.6")
 def test_weight_averaging_resumes_both_sets_of_weights(tmp_path):
+    from lightning.pytorch.callbacks import WeightAveraging
+
     def run(steps, path=None, save=None):
         task = Task(seed=int(path is not None))
         callbacks = [WeightAveraging(), checkpoints_in(save)] if save else [WeightAveraging()]
@@ -199,15 +202,26 @@ def test_the_tuner_puts_the_model_back_and_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+class Pickles(Task):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["custom"] = fractions.Fraction(1, 3), argparse.Namespace(a=1)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.custom = checkpoint["custom"]
+
+
+@pytest.mark.skipif(not older_than("lightning", "2.6"), reason="this Lightning has a weights_only of its own")
+def test_an_older_lightning_unpickles_anything_unless_our_option_forbids_it(tmp_path):
+    fit(Pickles(), 1, save=(path := tmp_path / "ckpt"))
+    assert fit(Pickles(), 2, path).lightning_module.custom[0] == fractions.Fraction(1, 3)
+    assert Pickles.load_from_checkpoint(path).custom[0] == fractions.Fraction(1, 3)
+    trainer = trainer_for("single", plugins=[ShardedCheckpointIO(weights_only=True)], max_steps=2)
+    assert "fractions.Fraction" in ranks.error_of(trainer.fit, Pickles(), ckpt_path=path)
+
+
+@needs("lightning", "2.6")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_weights_only_follows_lightnings_own_setting(tmp_path, layout):
-    class Pickles(Task):
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["custom"] = fractions.Fraction(1, 3), argparse.Namespace(a=1)
-
-        def on_load_checkpoint(self, checkpoint):
-            self.custom = checkpoint["custom"]
-
     def run():
         fit(task_for(layout, 0, Pickles), 1, layout=layout, save=tmp_path)
         refusal = ranks.error_of(fit, task_for(layout, 0, Pickles), 2, tmp_path, layout=layout)
