@@ -64,6 +64,13 @@ class Restore:
             target = stateful(self._live.objects[path])
             # Asked only for its tensors' layouts, since a new object's `state_dict` may fail or start work.
             live = target.state_dict() if _has_tensors(stored) else None
+            if _holds_optimizer_state(stored) and _hides_a_new_sharded_optimizer(target):
+                self._filling.problem(
+                    path,
+                    "holds a sharded optimizer that has no state yet, so its own state_dict cannot show how the stored "
+                    "state is to be sharded. Put the optimizer itself in the state, beside its model.",
+                )
+                continue
             loaded = self._rebuild(path, live, self.in_live_group_order(target, stored))
             self._filling.after.append(functools.partial(target.load_state_dict, loaded))
 
@@ -156,6 +163,22 @@ def _has_tensors(stored: Any) -> bool:
     found: list[bool] = []
     map_leaves(stored, lambda leaf: found.append(is_saved_tensor(leaf)))
     return any(found)
+
+
+def _holds_optimizer_state(stored: Any) -> bool:
+    if isinstance(stored, Mapping) and {"state", "param_groups"} <= stored.keys():
+        return _has_tensors(stored["state"])
+    return any(_holds_optimizer_state(child) for _, child in children(stored) or ())
+
+
+def _hides_a_new_sharded_optimizer(holder: Any) -> bool:
+    attributes = getattr(holder, "__dict__", {}).values()
+    held = [each for value in attributes for _, each in children(value) or [(None, value)]]
+    return any(
+        not each.state and any(is_sharded(tensor) for group in each.param_groups for tensor in group["params"])
+        for each in held
+        if isinstance(each, torch.optim.Optimizer)
+    )
 
 
 def _assign(root: Any, path: Path, value: Any) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import sharded_ckpt
 from tests.support import ranks
@@ -142,3 +143,36 @@ def test_a_frozen_parameter_that_each_ddp_rank_updates_is_kept_for_each(tmp_path
         return model.codes.tolist()
 
     assert ranks.run(2, round_trip) == [[1, 1], [2, 2]]
+
+
+class Holder:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def state_dict(self):
+        return {"inner": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state["inner"])
+
+
+def test_a_sharded_optimizer_behind_another_object_loads_only_once_it_has_state(tmp_path):
+    def build(steps):
+        model = fully_shard(nn.Linear(4, 4))
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(steps):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+        return {"model": model, "holder": Holder(optimizer)}
+
+    def moments(state):
+        return [each["exp_avg"].to_local() for each in state["holder"].optimizer.state.values()]
+
+    def job():
+        sharded_ckpt.save(tmp_path, saved := build(3))
+        sharded_ckpt.load(tmp_path, started := build(1))
+        assert_identical(moments(started), moments(saved))
+        return ranks.error_of(sharded_ckpt.load, tmp_path, build(0))
+
+    message = ranks.the_same(ranks.run(2, job))
+    assert "Put the optimizer itself in the state" in message and "Nothing was changed" in message
