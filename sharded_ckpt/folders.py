@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ from sharded_ckpt.loading.supplements import is_supplement
 from sharded_ckpt.notices import log, warn
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.team import SharedFailure, Team
-from sharded_ckpt.saving.commit import abort_uploads
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.local import LocalFolder
 from sharded_ckpt.storage.paths import open_folder
@@ -129,6 +128,13 @@ def drop_supplements(folder: Folder, unwanted: Callable[[str, int], bool] = lamb
         if unwanted(stamp, int(rank)) and not (child := folder.child(name)).unlink():
             _withdraw(child)
             _delete_files(child, lambda: None)
+
+
+def abort_uploads(folder: Folder, save_ids: Collection[str | None]) -> None:
+    """Free what killed saves were uploading. Call it before deleting their claims, which are the only sign of it."""
+    if save_ids:
+        with suppress(OSError):  # it takes a permission of its own, and a lifecycle rule does the same
+            folder.abort_uploads(lambda name: manifest.save_id_of(name) in save_ids)
 
 
 def delete_foreign(folder: Folder) -> None:

@@ -10,6 +10,7 @@ from sharded_ckpt.adapters.filling import Filling, Findings
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.adapters.state import LiveState
 from sharded_ckpt.errors import count_ranks, name_ranks, some
+from sharded_ckpt.formats.clock import clock
 from sharded_ckpt.formats.manifest import RANDOM_STREAMS
 from sharded_ckpt.formats.native import NativeSource
 from sharded_ckpt.formats.stored import View
@@ -22,7 +23,6 @@ from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.notices import log, size_text, warn
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.team import SharedFailure, Team
-from sharded_ckpt.saving.commit import clock
 from sharded_ckpt.storage.paths import PathLike
 
 _MODIFIED = " Live state has been partly overwritten: do not train on until a load succeeds."

@@ -5,17 +5,14 @@ files it lists them, commits, deletes their claims, and then checks that it is s
 that, none of them can become it. S3 cannot rename, so there a save commits only if nobody has since it began.
 """
 
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.folders import abort_uploads
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.storage.base import Folder
-
-# Above any real clock. A manifest that claims more is damaged, and must not use up the numbers.
-_MAX_CREDIBLE_ORDER = 2**63 - 2**40
 
 
 def claim_disks(team: Team, folder: Folder, save_id: str) -> list[int]:
@@ -88,56 +85,9 @@ def shut_out_others(folder: Folder, save_id: str) -> bool:
     return current is not None and current[1] == save_id
 
 
-def abort_uploads(folder: Folder, save_ids: Collection[str | None]) -> None:
-    """Free what killed saves were uploading. Call it before deleting their claims, which are the only sign of it."""
-    if save_ids:
-        with suppress(OSError):  # it takes a permission of its own, and a lifecycle rule does the same
-            folder.abort_uploads(lambda name: manifest.save_id_of(name) in save_ids)
-
-
 def discard(folder: Folder, save_id: str) -> None:
     """Delete what a failed save left on this disk. What cannot be deleted now goes at the next save."""
     with suppress(Exception):
         ours = [name for name in folder.files() if manifest.save_id_of(name) == save_id]
         for name in sorted(ours, key=lambda name: manifest.claimant(name) is None):
             folder.delete(name)
-
-
-class Clock:
-    """Gives each save a number above that of every checkpoint it could be compared with.
-
-    The wall clock orders unrelated folders. It may be set back or differ between hosts, so the number is also raised
-    above the checkpoints beside this one and those that this process has saved or loaded.
-    """
-
-    def __init__(self) -> None:
-        self._newest = 0
-        self._orders: dict[str, int] = {}  # by path, as they were when last seen
-
-    def observe(self, order: int, folder: Folder | None = None) -> None:
-        if order < _MAX_CREDIBLE_ORDER:
-            self._newest = max(self._newest, order)
-            if folder is not None:
-                self._orders[folder.path] = order
-
-    def look_beside(self, folder: Folder, advance: Callable[[], None] = lambda: None) -> Folder | None:
-        """Observe the checkpoints at and beside a folder, and return the newest."""
-        siblings = []
-        with suppress(OSError):
-            parent = folder.parent()
-            siblings = [parent.child(name) for name in parent.folders() if parent / name != folder.path]
-        self._orders.pop(folder.path, None)
-        for each in (folder, *siblings):
-            if each.path not in self._orders:
-                advance()
-                with suppress(OSError, CheckpointError):
-                    if (head := manifest.peek(each)) is not None:
-                        self.observe(head[0], each)
-        known = [each for each in (folder, *siblings) if each.path in self._orders]
-        return max(known, key=lambda each: self._orders[each.path], default=None)
-
-    def next(self) -> int:
-        return max(time.time_ns(), self._newest + 1)
-
-
-clock = Clock()

@@ -10,6 +10,7 @@ from sharded_ckpt.adapters.flatten import Flattened
 from sharded_ckpt.errors import count_ranks
 from sharded_ckpt.folders import drop_supplements
 from sharded_ckpt.formats import manifest
+from sharded_ckpt.formats.clock import clock
 from sharded_ckpt.memory import collector_paused, synchronize
 from sharded_ckpt.notices import log, size_text, warn
 from sharded_ckpt.planning.copies import Copy, Written, fits_on_one_disk, plan_copies
@@ -65,9 +66,9 @@ class Save:
         team, folder = self.team, self._folder
         assert folder is not None
         with self.guarded():
-            newest = commit.clock.look_beside(folder, team.advance) if self._leads_disk() else None
+            newest = clock.look_beside(folder, team.advance) if self._leads_disk() else None
             outcome = self.files.write(folder, self._save_id, newest, self._assignment)
-            order = commit.clock.next() if self._leads_disk() else 0
+            order = clock.next() if self._leads_disk() else 0
             self._bound = team.rank != 0 and not any(self._disks)
             # No rank is answered until every file is synced.
             copies, chunk_bytes, data = team.scatter((outcome, order), self._conclude)
@@ -77,7 +78,7 @@ class Save:
             self._clear_away(folder, self._commit(folder, data))
             team.finish()
         if self._manifest is not None:
-            commit.clock.observe(self._manifest.order, folder)
+            clock.observe(self._manifest.order, folder)
         if self._manifest is not None and self.logged:
             size = size_text(len(data) + sum(file.size for file in self._manifest.files))
             if self._shared_bytes:
