@@ -1,6 +1,7 @@
 """Where contenders save, and what is done to their files outside the timing. Every rank makes each call."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +14,11 @@ import torch.distributed as dist
 class Place:
     """A folder that each save gets a fresh path in. The save before stays until it is done, as in training."""
 
-    def __init__(self, folder: Path | str, storage_options: dict[str, Any] | None = None) -> None:
-        self.folder, self.count = folder, 0
+    def __init__(
+        self, folder: Path | str, storage_options: dict[str, Any] | None = None, trash: Path | None = None
+    ) -> None:
+        """`trash` is where a server keeps what was deleted."""
+        self.folder, self.trash, self.count = folder, trash, 0
         self.filesystem = fsspec.url_to_fs(str(folder), **storage_options or {})[0]
 
     @property
@@ -37,6 +41,8 @@ class Place:
             self.filesystem.invalidate_cache()
             if self.filesystem.exists(path):
                 self.filesystem.rm(path, recursive=True)
+            for each in self.trash.glob("*") if self.trash else ():
+                shutil.rmtree(each, ignore_errors=True)
             os.sync()  # the next contender must not wait for these writes
         dist.barrier()
 

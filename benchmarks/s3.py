@@ -51,12 +51,14 @@ def _measure(case: str, bucket: Bucket, settings: Settings) -> dict[str, Any]:
     contenders = {OURS: Ours(storage_options=options)} | (peers(options) if settings.peers else {})
     if case == "many":  # the peers are bound by Python there, as on a disk, and each one takes minutes
         contenders = {name: each for name, each in contenders.items() if name in (OURS, DCP)}
+    trash = settings.folder / "server/data/.minio.sys/tmp/.trash"  # MinIO empties it only every few minutes
     entrants = {
-        name: Entrant(each, Place(f"{bucket.url}/{number}", options))
+        name: Entrant(each, Place(f"{bucket.url}/{number}", options, trash))
         for number, (name, each) in enumerate(contenders.items())
     }
     saves = interleave({name: partial(each.saving, state) for name, each in entrants.items()}, settings.rounds)
-    entrants.pop(DCP_THREADED, None)  # its threads only write
+    if DCP_THREADED in entrants:  # its threads only write
+        entrants.pop(DCP_THREADED).place.clear()
     loads = interleave({name: partial(each.loading, state) for name, each in entrants.items()}, settings.rounds)
     return {"rows": {"Save": saves, "Load": loads}}
 
