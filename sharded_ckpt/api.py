@@ -10,6 +10,7 @@ from sharded_ckpt.adapters.state import LiveState
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.loading.load import Load, LoadReport
 from sharded_ckpt.loading.verify import damage_in
+from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.ranks.assembly import agree_on_path, together
 from sharded_ckpt.saving import background
 from sharded_ckpt.saving.background import PendingSave
@@ -27,7 +28,8 @@ def save(path: PathLike, state: Mapping[Any, Any], **options: Any) -> None:
 
 def save_async(path: PathLike, state: Mapping[Any, Any], **options: Any) -> PendingSave:
     """Like `save`, but returns as soon as `state` may change. The result's `wait()` returns once it is durable."""
-    return background.start(_prepared(path, state, options))
+    with collector_paused():
+        return background.start(_prepared(path, state, options))
 
 
 def load(path: PathLike, state: Mapping[Any, Any], **options: Any) -> LoadReport:

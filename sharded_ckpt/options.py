@@ -22,6 +22,7 @@ class Options:
     async_save: bool = False
     read_from: str = "auto"
     replicas: int = 1
+    hard_links: bool = True
     memory_budget: int = 256 * 2**20
     timeout: float = 600.0
     strict: bool = True
@@ -112,6 +113,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "async_save": (_boolean, "true or false"),
     "read_from": (_read_from, "'auto' or 'rank0'"),
     "replicas": (_count, "a whole number, 1 or more"),
+    "hard_links": (_boolean, "true or false"),
     "memory_budget": (_size, "a number of bytes or a size such as '256MiB'"),
     "timeout": (_seconds, "a positive number of seconds"),
     "strict": (_boolean, "true or false"),

@@ -47,7 +47,8 @@ def shards_of(tensor: Any) -> Shards:
         if hasattr(local, "local_offsets"):
             return _listed_shards(spec, tuple(spec.tensor_meta.shape), local)
         require_memory(local)
-    shape, boxes, local_boxes, local_shape, peers = _layouts_of(spec.mesh)(spec.placements, spec.tensor_meta.shape)
+    layout_of = _layouts.get(id(spec.mesh)) or _layouts_of(spec.mesh)
+    shape, boxes, local_boxes, local_shape, peers = layout_of(spec.placements, spec.tensor_meta.shape)
     if local.shape != local_shape and (boxes or local.numel()):
         raise CheckpointError(
             f"its local shape is {list(local.shape)}, but {spec.placements} of {list(shape)} gives this rank "
@@ -56,7 +57,7 @@ def shards_of(tensor: Any) -> Shards:
         )
     local = local.detach() if local.requires_grad else local
     views = (local,) if len(boxes) == 1 else tuple([view_of(local, box) for box in local_boxes])
-    return Shards(shape, local.dtype, boxes, views, peers)
+    return tuple.__new__(Shards, (shape, local.dtype, boxes, views, peers))  # a tenth of a small tensor's cost
 
 
 def _listed_shards(spec: Any, shape: Shape, wrapper: Any) -> Shards:

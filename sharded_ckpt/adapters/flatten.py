@@ -59,7 +59,7 @@ class Flattened:
             return
         contents = _contents(value, path, len(path))
         is_dict = isinstance(value, Mapping)
-        has_path_keys = is_dict and contents != _PLAIN and all(map(values.is_path_key, value))
+        has_path_keys = is_dict and contents != _PLAIN and values.are_path_keys(value)
         if contents == _SPANS_RANKS and has_path_keys:
             if _is_weights(value):
                 self.layout.add(Node(path, "module", value=self._encode(path, value._metadata)))
@@ -72,7 +72,7 @@ class Flattened:
             self._add_value(path, value)
             return
         for key, child in value.items() if has_path_keys else enumerate(value.values() if is_dict else value):
-            self._add((*path, key), child)
+            (self._add_tensor if is_dense(child) else self._add)((*path, key), child)
 
     def _add_tensor(self, path: Path, tensor: torch.Tensor) -> None:
         if type(tensor) is LazyTensor:  # a hook kept it from a load, as `Optimizer.load_state_dict` keeps `step`

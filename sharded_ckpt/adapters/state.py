@@ -1,5 +1,6 @@
 """The user's `state`: which of its leaves are live objects, and each of them as a plain tree."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -38,18 +39,19 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
     return list(enumerate(value)) if isinstance(value, list | tuple) else None
 
 
-def live_leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    """The tensors and stateful objects at or under this place."""
-    if is_dense(value) or stateful(value) is not None:
+def live_leaves(value: Any, path: Path, *, tensors: bool = True) -> Iterator[tuple[Path, Any]]:
+    """The stateful objects at or under this place, and the `tensors`."""
+    if (tensors and is_dense(value)) or stateful(value) is not None:
         yield path, value
     elif (items := children(value)) is not None:
         if len(path) >= MAX_PATH_LENGTH:
             raise too_deep(path)
         for key, child in items:
-            if is_dense(child):  # most are, and a generator for each would be slow
-                yield (*path, key), child
+            if isinstance(child, torch.Tensor):  # most are, and a generator for each would be slow
+                if tensors and is_dense(child):
+                    yield (*path, key), child
             elif type(child) not in (int, float, str):
-                yield from live_leaves(child, (*path, key))
+                yield from live_leaves(child, (*path, key), tensors=tensors)
 
 
 class LiveState:
@@ -57,8 +59,7 @@ class LiveState:
         if not isinstance(state, Mapping):
             raise CheckpointError(f"The state must be a dict such as {{'model': model}}, not a {type(state).__name__}.")
         self.state = state
-        self.leaves = {path: leaf for key, value in state.items() for path, leaf in live_leaves(value, (key,))}
-        self.objects = {path: leaf for path, leaf in self.leaves.items() if not isinstance(leaf, torch.Tensor)}
+        self.objects = dict(live_leaves(dict(state), (), tensors=False))
         self.models: dict[Path, Model] = {}
         self.replicas: dict[Hashable, Peers] = {}
         for path, leaf in self.objects.items():
@@ -66,6 +67,10 @@ class LiveState:
                 self.models[path] = unwrap(leaf)
                 self.replicas |= self.models[path].replicas
         self._names: ParameterNames | None = None
+
+    @functools.cached_property
+    def leaves(self) -> dict[Path, Any]:
+        return dict(live_leaves(dict(self.state), ()))
 
     @property
     def names(self) -> ParameterNames:

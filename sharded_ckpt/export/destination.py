@@ -115,6 +115,7 @@ class Destination:
         """An object store cannot rename, but it shows a file only once all of it has arrived."""
         home = self._place.parent() if self._layout is None else self._place
         home.make()
+        home.sync_name()
         self._delete_earlier_files()
         output = Output(home, self._options, self._name)
         try:

@@ -17,6 +17,8 @@ from sharded_ckpt.storage.base import ByteRange, Folder
 class CheckedFile:
     """An open data file. No byte leaves it unverified."""
 
+    has_blocks = True
+
     def __init__(self, folder: Folder, record: manifest.File) -> None:
         self.where = folder / record.name
         self.block_size = record.block_size

@@ -47,6 +47,8 @@ class Extent(NamedTuple):
 class DataFile(Protocol):
     """An open file of boxes. Several threads may use it at once."""
 
+    has_blocks: bool  # whether a read takes in whole blocks around it, for their checksums
+
     def locate(self, address: Hashable, box: Box, dtype: torch.dtype) -> Extent: ...
 
     def window(self, start: int, stop: int) -> ByteRange:

@@ -14,7 +14,7 @@ import re
 import struct
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -39,6 +39,10 @@ def is_text(value: object) -> bool:
 def is_path_key(key: object) -> bool:
     """Whether a dict's key can be a step in an entry's path."""
     return is_text(key) or (type(key) is int and -(2**63) <= key < 2**63)
+
+
+def are_path_keys(keys: Collection[Any]) -> bool:
+    return (set(map(type, keys)) == {str} and "".join(keys).isascii()) or all(map(is_path_key, keys))
 
 
 class Encoder:

@@ -2,7 +2,9 @@
 
 import functools
 import operator
+import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,8 +24,8 @@ from sharded_ckpt.storage.base import Folder
 
 # A longer stretch of unwanted bytes starts a new request.
 _MAX_GAP_BYTES = 2**20
-# Neighbouring jobs both read the block between them, so jobs are long, unless they have to be held in memory.
 _MAX_JOB_BYTES = 64 * 2**20
+_USUAL_RANKS_ON_A_HOST = 8
 
 
 class Request(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -74,8 +76,11 @@ class BoxReader:
             max((folder.parallel_reads for folder in folder_of.values()), default=1),
             max(1, options.memory_budget // (16 * 2**20)),
         )
-        shares = 4 * self._threads if any(folder.holds_windows for folder in folder_of.values()) else 1
-        self._job_bytes = max(options.chunk_bytes, min(_MAX_JOB_BYTES, options.memory_budget // shares))
+        self._is_remote = any(folder.is_remote for folder in folder_of.values())
+        shares = 4 * self._threads if self._is_remote else 1
+        most = max(options.chunk_bytes, min(_MAX_JOB_BYTES, options.memory_budget // shares))
+        # A power of two, so that jobs can end where blocks do, and no block is read by two of them.
+        self._job_bytes = 1 << (most.bit_length() - 1)
 
     def tasks(self, reads: Mapping[str, Sequence[Read]]) -> list[Callable[[], None]]:
         """Tasks that do these reads between them, each on a thread of its own."""
@@ -87,7 +92,28 @@ class BoxReader:
 
         size = sum(target.nbytes for each in reads.values() for _, target in each)
         count = min(self._threads, max(len(reads), -(-size // self._job_bytes)))
-        return [lambda: self._work(iter(next_job, None), Scratch(), counted=True)] * count
+        wanted = threading.Event()
+
+        def watched_jobs() -> Iterator[tuple[_OpenFile, list[_Segment]]]:
+            started, busy = time.monotonic(), time.thread_time()
+            for job in iter(next_job, None):
+                yield job
+                if time.monotonic() - started > 2 * (time.thread_time() - busy):
+                    wanted.set()
+
+        def lead() -> None:
+            try:
+                self._work(watched_jobs(), Scratch(), counted=True)
+            finally:
+                wanted.set()
+
+        def stand_by() -> None:
+            wanted.wait()
+            self._work(iter(next_job, None), Scratch(), counted=True)
+
+        # More threads than cores only slow reads from the page cache, so the rest join once storage keeps one waiting.
+        leading = min(count, self._threads if self._is_remote else _cores_for_a_rank(self._team.size))
+        return [lead] * leading + [stand_by] * (count - leading)
 
     def read(self, reads: Mapping[str, Sequence[Read]], scratch: Scratch) -> bool:
         """Do these reads on the calling thread, and say whether all succeeded."""
@@ -126,12 +152,14 @@ class BoxReader:
                 opened = self._last_opened
                 segments = sorted(self._segments(opened.file, each), key=operator.attrgetter("start"))
             job: list[_Segment] = []
+            end = 0
             for segment in segments:
-                if job and (
-                    segment.stop - job[0].start > self._job_bytes or segment.start - job[-1].stop > _MAX_GAP_BYTES
-                ):
+                if job and (segment.stop > end or segment.start - job[-1].stop > _MAX_GAP_BYTES):
                     yield opened, job
                     job = []
+                if not job:
+                    end = segment.start + self._job_bytes
+                    end -= end % self._job_bytes if opened.file.has_blocks else 0
                 job.append(segment)
             if job:
                 yield opened, job
@@ -143,9 +171,11 @@ class BoxReader:
             start, stop, is_row_major = _stretch(part, strides, dtype.itemsize)
             if is_row_major and isinstance(target, np.ndarray) and target.flags.c_contiguous:
                 memory = target.reshape(-1).view(np.uint8).data
-                for done in range(0, stop - start, self._job_bytes):
-                    piece, at = memory[done : done + self._job_bytes], origin + start + done
+                at = origin + start
+                while len(memory):
+                    piece = memory[: self._job_bytes - (at % self._job_bytes if file.has_blocks else 0)]
                     yield _Segment(at, at + len(piece), piece, dtype, strides)
+                    at, memory = at + len(piece), memory[len(piece) :]
             elif max(stop - start, target.nbytes) <= self._chunk_bytes:
                 yield _Segment(origin + start, origin + stop, target, dtype, strides)
             else:
@@ -163,6 +193,11 @@ class BoxReader:
             raise
         except (OSError, CheckpointError) as error:
             self.failures.setdefault(name, Failure(explain(error), not isinstance(error, OSError)))
+
+
+def _cores_for_a_rank(world_size: int) -> int:
+    """A guess, for speed only."""
+    return max(1, (os.cpu_count() or 1) // min(world_size, _USUAL_RANKS_ON_A_HOST))
 
 
 @functools.lru_cache(4096)

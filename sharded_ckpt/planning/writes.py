@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,7 +24,7 @@ RankRanges = tuple[tuple[int, int], ...]
 MAX_REPLICA_WRITERS = 32
 
 
-class Node(NamedTuple):
+class Node(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One place in the state's tree. Ranks that describe a place with equal nodes share one entry."""
 
     path: Path
@@ -31,6 +32,10 @@ class Node(NamedTuple):
     dtype: str | None = None
     shape: Shape | None = None
     value: bytes | None = None  # JSON
+
+
+# For each replicated tensor: how many ranks could write it, and which of them does.
+Turns = Mapping[Node, tuple[int, int]]
 
 
 class Holding(NamedTuple):
@@ -88,13 +93,17 @@ def dotted(path: Sequence[object]) -> str:
 class Planner:
     """Plans saves of one layout. It reuses its plan while the disks and the ranks whose contents agree are the same."""
 
-    def __init__(self, inventories: Sequence[Inventory], sections: Mapping[Hashable, Sequence[Node]]) -> None:
+    def __init__(
+        self, inventories: Sequence[Inventory], sections: Mapping[Hashable, Sequence[Node]], earlier: Turns
+    ) -> None:
+        """A replicated tensor keeps the writer that it had `earlier`, so that its file can be shared."""
         index: dict[Node, int] = {}
         rows_of_section: dict[Hashable, NDArray[np.intp]] = {}
         for digest in dict.fromkeys(digest for inventory in inventories for digest in inventory.sections):
             numbers = [index.setdefault(node, len(index)) for node in sections[digest]]
             rows_of_section[digest] = np.array(numbers, dtype=np.intp)
         self._nodes = list(index)
+        self.turns = {node: earlier[node] for node in index if node in earlier} if earlier else {}
         self._holdings = [inventory.holdings for inventory in inventories]
         self._rows_of_rank = [np.concatenate([rows_of_section[d] for d in each.sections]) for each in inventories]
         self._held = np.full((len(index), len(inventories)), _ABSENT, dtype=np.int32)
@@ -121,10 +130,10 @@ class Planner:
     def _plan(
         self, labels: Mapping[int, NDArray[np.intp]], home: frozenset[int], fingerprints: NDArray[np.uint64]
     ) -> WritePlan:
-        nodes, layouts = self._nodes, _Layouts(self._holdings, home)
+        nodes, layouts = self._nodes, _Layouts(self._holdings, home, self.turns)
         layout_of = np.zeros(len(nodes), dtype=np.intp)
-        # Largest first: that spreads replicas evenly, and a large tensor keeps its writer when small ones come and go.
-        for row in sorted(range(len(nodes)), key=lambda row: -prod(nodes[row].shape or ())):
+        # New ones go largest first, which spreads replicas evenly.
+        for row in sorted(range(len(nodes)), key=lambda n: (nodes[n] not in self.turns, -prod(nodes[n].shape or ()))):
             layout_of[row] = layouts.choose(nodes[row], self._held[row], labels.get(row))
         writers = np.zeros((len(layouts.distinct), len(self._holdings)), dtype=np.bool_)
         for number, layout in enumerate(layouts.distinct):
@@ -143,7 +152,10 @@ def chosen(bits: bytes) -> list[int]:
 class _Layouts:
     """The distinct layouts so far, and how much each replica has been given to write."""
 
-    def __init__(self, holdings: Sequence[Sequence[Holding]], home: frozenset[int]) -> None:
+    def __init__(
+        self, holdings: Sequence[Sequence[Holding]], home: frozenset[int], turns: dict[Node, tuple[int, int]]
+    ) -> None:
+        self._turns = turns
         self.distinct: dict[tuple[Version, ...], int] = {}
         self._holdings = holdings
         self._home = home
@@ -160,7 +172,10 @@ class _Layouts:
         turn = 0
         if replicas > 1 and node.shape is not None:
             load = self._load.setdefault(replicas, [0] * replicas)
-            turn = load.index(min(load))
+            among, turn = self._turns.get(node, (0, 0))
+            if among != replicas:
+                turn = load.index(min(load))
+                self._turns[node] = replicas, turn
             load[turn] += prod(node.shape)
         if turn not in layout_of_turn:
             layout = tuple(_version(candidate, turn, replicas) for candidate in candidates)

@@ -1,7 +1,9 @@
 """The ranks agree on who writes what. Rank 0 keeps its planners, so a layout that it knows is not sent again."""
 
 import secrets
+from collections import ChainMap
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -11,14 +13,21 @@ from numpy.typing import NDArray
 from sharded_ckpt.errors import CheckpointError, some
 from sharded_ckpt.formats import manifest
 from sharded_ckpt.notices import warn
-from sharded_ckpt.planning.sharing import plan_kept
-from sharded_ckpt.planning.writes import Inventory, Node, Path, Planner, Version, WritePlan
+from sharded_ckpt.planning.sharing import least_current_share, plan_kept
+from sharded_ckpt.planning.writes import Inventory, Node, Path, Planner, Turns, Version, WritePlan
 from sharded_ckpt.ranks.team import SharedFailure
 from sharded_ckpt.saving.inventory import Stock, uneven_steps
 
-# A job may take turns between two layouts, such as its weights alone and its whole state.
-_KEPT_PLANNERS = 2
-_planners: dict[tuple[bytes, ...], Planner] = {}
+
+@dataclass
+class KnownLayout:
+    planner: Planner
+    last_path: str | None = None  # where it was last saved on a disk
+
+
+# A job may take turns between a few layouts, such as its weights alone and its whole state.
+_KEPT_LAYOUTS = 3
+_known: dict[tuple[bytes, ...], KnownLayout] = {}
 
 
 class Offer(NamedTuple):
@@ -63,6 +72,7 @@ class Answer(NamedTuple):
 class Assignment:
     """Rank 0's side of one save."""
 
+    known: KnownLayout
     layout: WritePlan
     values: WritePlan
     _kept: frozenset[int] = frozenset()  # rows of the layout
@@ -71,23 +81,24 @@ class Assignment:
         """Name the save, and ask for each section from the first rank that has it."""
         self._save_id = secrets.token_hex(8)  # not from `random`: a save must not draw from the user's streams
         self._digests = tuple(offer.layout for offer in offers)
-        self._known = _planners.pop(self._digests, None)
+        self._reused = _known.pop(self._digests, None)
         layouts = _first_mentions([offer.sections[0] for offer in offers])
         values = _first_mentions([offer.sections[1] for offer in offers])
         return [
-            Question(self._save_id, [None if self._known else layout, value])
+            Question(self._save_id, [None if self._reused else layout, value])
             for layout, value in zip(layouts, values, strict=True)
         ]
 
     def assign(self, answers: list[Answer], home: Sequence[int], *, weights_only: bool) -> list[tuple[bytes, bytes]]:
         """For each rank, which of its layout's nodes it writes, and which of its values."""
         layouts, values = zip(*(answer.listings for answer in answers), strict=True)
-        planner = _planners[self._digests] = self._known or _planner_of(layouts)
-        for old in list(_planners)[:-_KEPT_PLANNERS]:
-            del _planners[old]
+        turns = ChainMap(*(each.planner.turns for each in reversed(_known.values())))
+        self.known = _known[self._digests] = self._reused or KnownLayout(_planner_of(layouts, turns))
+        for old in list(_known)[:-_KEPT_LAYOUTS]:
+            del _known[old]
         try:
-            self.layout = planner.plan([each.fingerprints for each in layouts], home)
-            self.values = _planner_of(values).plan([each.fingerprints for each in values], home)
+            self.layout = self.known.planner.plan([each.fingerprints for each in layouts], home)
+            self.values = _planner_of(values, {}).plan([each.fingerprints for each in values], home)
         except CheckpointError as error:
             raise SharedFailure(str(error)) from None
         if message := uneven_steps(self.layout, self.values):
@@ -101,10 +112,11 @@ class Assignment:
             )
         return list(zip(self.layout.writes, self.values.writes, strict=True))
 
-    def keep(self, unchanged: list[bytes]) -> list[bytes]:
-        """From the nodes that each rank found unchanged, those that it puts in its kept file."""
-        self._kept, bits = plan_kept(self.layout, unchanged)
-        return bits
+    def keep(self, reports: list[tuple[bytes, tuple[int, int]]]) -> list[tuple[bytes, float]]:
+        """From the nodes that each rank found unchanged, those for its kept file, with the `least_current_share`."""
+        self._kept, bits = plan_kept(self.layout, [unchanged for unchanged, _ in reports])
+        share = least_current_share([sizes for _, sizes in reports])
+        return [(each, share) for each in bits]
 
     def manifest(self, files: list[manifest.File], order: int) -> manifest.Manifest:
         distinct: dict[tuple[Version, ...], int] = {}
@@ -132,9 +144,9 @@ def _first_mentions(lists: list[Sequence[Hashable]]) -> list[list[Hashable]]:
     return firsts
 
 
-def _planner_of(listings: Sequence[_Described]) -> Planner:
+def _planner_of(listings: Sequence[_Described], turns: Turns) -> Planner:
     sections = {digest: nodes for each in listings for digest, nodes in each.sections.items()}
-    return Planner([each.inventory for each in listings if each.inventory is not None], sections)
+    return Planner([each.inventory for each in listings if each.inventory is not None], sections, turns)
 
 
 def _entries(plan: WritePlan, distinct: dict[tuple[Version, ...], int], kept: frozenset[int]) -> list[manifest.Entry]:
@@ -142,13 +154,13 @@ def _entries(plan: WritePlan, distinct: dict[tuple[Version, ...], int], kept: fr
     numbers = [distinct.setdefault(layout, len(distinct)) for layout in plan.layouts]
     return [
         manifest.Entry(
-            path,
-            kind,  # type: ignore[arg-type]
+            node.path,
+            node.kind,  # type: ignore[arg-type]
             numbers[layout],
-            dtype,
-            shape,
-            manifest.NO_VALUE if value is None else msgspec.Raw(value),
+            node.dtype,
+            node.shape,
+            manifest.NO_VALUE if node.value is None else msgspec.Raw(node.value),
             row in kept,
         )
-        for row, ((path, kind, dtype, shape, value), layout) in enumerate(zip(plan.nodes, plan.layout_of, strict=True))
+        for row, (node, layout) in enumerate(zip(plan.nodes, plan.layout_of, strict=True))
     ]

@@ -1,17 +1,19 @@
 """Saves that finish on a thread of their own, from a copy of the state."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 
 from sharded_ckpt.kernel_hints import prefer_huge_pages
-from sharded_ckpt.memory import collector_paused, copy_values, is_raw, synchronize
+from sharded_ckpt.memory import collector_paused, copy_values, synchronize
 from sharded_ckpt.ranks.in_flight import PendingSave, after_commit, launch, settle
 from sharded_ckpt.saving.save import Save
 
 __all__ = ["PendingSave", "after_commit", "settle", "start"]
 
 _ALIGNMENT = 64
+_DTYPE_AND_SHAPE, _IS_CUDA = attrgetter("dtype", "shape"), attrgetter("is_cuda")
 
 
 class _Stage:
@@ -26,11 +28,10 @@ class _Stage:
 
     @torch.inference_mode()
     def copy(self, sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        on_gpu = any(source.is_cuda for source in sources)
-        self._lay_out([(source.dtype, source.shape) for source in sources], pinned=on_gpu)
+        self._lay_out(list(map(_DTYPE_AND_SHAPE, sources)), pinned=any(map(_IS_CUDA, sources)))
         plain_views, plain_sources, others = [], [], []
         for view, source in zip(self._views, sources, strict=True):
-            if is_raw(source):
+            if source.is_cpu and source.is_contiguous():
                 plain_views.append(view)
                 plain_sources.append(source)
             elif source.is_cuda:

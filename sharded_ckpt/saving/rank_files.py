@@ -1,5 +1,6 @@
 """One rank's data files: a kept one for what has not changed since the save before, and one for the rest."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,21 +43,21 @@ class RankFiles:
             for view in shards.views
         ]
 
-    def write(self, folder: Folder, save_id: str, newest: Folder | None, assignment: Assignment) -> Outcome:
-        """Every rank calls this. The `newest` checkpoint and the `assignment` are rank 0's."""
+    def write(self, folder: Folder, save_id: str, earlier: Sequence[str], assignment: Assignment) -> Outcome:
+        """Every rank calls this. Only rank 0 has an `assignment`, and the paths of `earlier` checkpoints."""
         team = self._team
         with collector_paused():
             pieces, has_shards = self._take_pieces()
         team.expect(sum(piece.data.nbytes for piece in pieces))
         name = manifest.data_file_name(save_id, team.rank, kept=True)
         inheritance = Inheritance(folder, name, self._options, team.advance)
-        kept_nodes = self._agree_on_kept(inheritance, pieces, newest, assignment)
+        kept_nodes, least_share = self._agree_on_kept(inheritance, pieces, earlier, assignment)
         kept = [piece for piece in pieces if piece.node in kept_nodes]
         changed = [piece for piece in pieces if piece.node not in kept_nodes]
 
         def write() -> Outcome:
             with team.working():
-                linked = inheritance.settle(kept, (path_name(node.path) for node in self._layout))
+                linked = inheritance.settle(kept, least_share, (path_name(node.path) for node in self._layout))
                 shared_bytes = sum(piece.data.nbytes for piece in kept) if linked else 0
                 team.advance(shared_bytes)
                 files = [
@@ -83,18 +84,21 @@ class RankFiles:
         return pieces, has_shards
 
     def _agree_on_kept(
-        self, inheritance: Inheritance, pieces: list[Piece], newest: Folder | None, assignment: Assignment
-    ) -> set[int]:
-        """This rank's nodes that have changed on no rank."""
+        self, inheritance: Inheritance, pieces: list[Piece], earlier: Sequence[str], assignment: Assignment
+    ) -> tuple[set[int], float]:
+        """This rank's nodes that have changed on no rank, and how much of a file they must fill for it to be linked."""
         team = self._team
-        offers = earlier_files(newest, team.size) if team.rank == 0 and newest and newest.may_have_links else None
-        earlier = team.scatter(None, lambda _: offers or [None] * team.size)
-        if earlier is None:
-            return set()
+        offers = earlier_files(earlier, team.size)
+        candidates = team.scatter(None, lambda _: offers or [None] * team.size)
+        if candidates is None:
+            return set(), 1.0
 
         def compare() -> set[int]:
             with team.working():
-                return inheritance.compare(earlier, pieces)
+                return inheritance.compare(candidates, pieces)
 
-        (unchanged,) = team.run([compare])
-        return set(chosen(team.scatter(bits_of(unchanged, len(self._layout)), assignment.keep)))
+        (nodes,) = team.run([compare])
+        size = sum(piece.data.nbytes for piece in pieces if piece.node in nodes)
+        report = bits_of(nodes, len(self._layout)), (size, inheritance.linked_bytes)
+        bits, least_share = team.scatter(report, assignment.keep)
+        return set(chosen(bits)), least_share

@@ -1,9 +1,11 @@
 """One save, in two halves: `prepare` needs the live state, and `write` needs only the views that it chose."""
 
 import functools
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from typing import Any
 
 from sharded_ckpt.adapters.flatten import Flattened
@@ -66,8 +68,13 @@ class Save:
         team, folder = self.team, self._folder
         assert folder is not None
         with self.guarded():
-            newest = clock.look_beside(folder, team.advance) if self._leads_disk() else None
-            outcome = self.files.write(folder, self._save_id, newest, self._assignment)
+            earlier = []
+            if self._leads_disk():
+                folder.sync_name()
+                newest = clock.look_beside(folder, team.advance)
+                if team.rank == 0 and self.options.hard_links and not folder.is_remote:
+                    earlier = self._earlier_paths(newest)
+            outcome = self.files.write(folder, self._save_id, earlier, self._assignment)
             order = clock.next() if self._leads_disk() else 0
             self._bound = team.rank != 0 and not any(self._disks)
             # No rank is answered until every file is synced.
@@ -98,6 +105,13 @@ class Save:
 
     def _leads_disk(self) -> bool:
         return self.team.rank == 0 or self._disks[self.team.rank : self.team.rank + 1] == [self.team.rank]
+
+    def _earlier_paths(self, newest: Folder | None) -> list[str]:
+        """Checkpoints that may have this one's data: the last of this layout, the one here, the newest beside it."""
+        known = self._assignment.known
+        last, known.last_path = known.last_path, self.path
+        beside = newest and os.path.join(os.path.dirname(self.path), os.path.basename(newest.path))
+        return [path for path in (last if last and _of_one_run(last, self.path) else None, self.path, beside) if path]
 
     def _tidy(self, folder: Folder) -> None:
         if self._leads_disk():
@@ -183,3 +197,9 @@ class Save:
                 "Pass replicas=2 to survive the loss of one.",
                 once="many disks",
             )
+
+
+def _of_one_run(first: str, second: str) -> bool:
+    """As `run/1` and `run/2` are, or `run/1/model` and `run/2/model`. A save elsewhere may be meant as a backup."""
+    a, b = PurePath(first), PurePath(second)
+    return a.parent == b.parent or (a.name == b.name and a.parent.parent == b.parent.parent)

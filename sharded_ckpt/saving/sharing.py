@@ -6,7 +6,6 @@ what was checked, whatever becomes of the earlier checkpoint meanwhile.
 
 import bisect
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
@@ -23,34 +22,36 @@ from sharded_ckpt.notices import log, warn
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import flat_range_boxes
 from sharded_ckpt.storage.base import Folder
+from sharded_ckpt.storage.paths import open_folder
 
 _MIN_CHECKPOINT_BYTES = 2**20
 # A few samples settle the usual case, in which training has changed everything.
 _SAMPLES, _MIN_EQUAL_SAMPLES, _SAMPLE_BYTES = 32, 4, 4096
-# The rest of a linked file is old values, which every later checkpoint would carry along.
-_MIN_CURRENT_SHARE = 0.9
 
 
 class Earlier(NamedTuple):
-    name: str  # of its folder, since the ranks may have their own ways to the parent
-    files: list[manifest.File]  # one rank's
+    path: str  # of its checkpoint, as typed, for each rank to resolve
+    file: manifest.File
 
 
-def earlier_files(folder: Folder, size: int) -> list[Earlier] | None:
-    """What each rank of this many wrote to a checkpoint; None if it is not worth comparing with."""
+def earlier_files(paths: Iterable[str], size: int) -> list[list[Earlier]] | None:
+    """What each rank of this many wrote to these checkpoints; None if they are not worth comparing with."""
+    of_rank: list[list[Earlier]] = [[] for _ in range(size)]
+    for path in {open_folder(path, {}).identity(): path for path in paths}.values():
+        files = _files_of(open_folder(path, {}))
+        for file in files if sum(file.size for file in files) >= _MIN_CHECKPOINT_BYTES else ():
+            if file.rank < size:
+                of_rank[file.rank].append(Earlier(path, file))
+    return of_rank if any(of_rank) else None
+
+
+def _files_of(folder: Folder) -> list[manifest.File]:
     try:
         data = manifest.read_bytes(folder)
-        files = [] if data is None else manifest.decode_files(data, folder / manifest.MANIFEST)
+        return [] if data is None else manifest.decode_files(data, folder / manifest.MANIFEST)
     except (OSError, CheckpointError) as error:
         log.debug("Sharing nothing with %s: %s", folder.path, explain(error))
-        return None
-    if sum(file.size for file in files) < _MIN_CHECKPOINT_BYTES:
-        return None
-    of_rank = [Earlier(os.path.basename(folder.path), []) for _ in range(size)]
-    for file in files:
-        if file.rank < size:
-            of_rank[file.rank].files.append(file)
-    return of_rank
+        return []
 
 
 class Inheritance:
@@ -65,28 +66,29 @@ class Inheritance:
         self._target = ""
         self._record: manifest.File | None = None  # while the link exists
         self._checked: set[int] = set()
+        self.linked_bytes = 0  # of tensor data
 
     @torch.inference_mode()
-    def compare(self, earlier: Earlier, pieces: Sequence[Piece]) -> set[int]:
+    def compare(self, candidates: Sequence[Earlier], pieces: Sequence[Piece]) -> set[int]:
         """Link the likeliest of the files, and return the nodes whose pieces it holds unchanged."""
         pieces = [piece for piece in pieces if piece.node is not None]
+        best, most = None, _MIN_EQUAL_SAMPLES - 1
+        for path, file in candidates if pieces else ():
+            with self._giving_up_on_a_fault():
+                folder = open_folder(path, {})
+                if folder.size(file.name) is not None and (equal := self._equal_samples(folder, file, pieces)) > most:
+                    best, most, self._target = file, equal, folder / file.name
         with self._giving_up_on_a_fault():
-            beside = self._folder.parent().child(earlier.name)
-            present = [file for file in earlier.files if pieces and beside.size(file.name) is not None]
-            scores = [self._equal_samples(beside, file, pieces) for file in present]
-            if max(scores, default=0) >= _MIN_EQUAL_SAMPLES:
-                best = present[scores.index(max(scores))]
-                self._target = beside / best.name
-                if self._folder.link(self._target, self._name):
-                    self._record = msgspec.structs.replace(best, name=self._name, kept=True)
-                    return self._unchanged(self._record, pieces)
+            if best is not None and self._folder.link(self._target, self._name):
+                self._record = msgspec.structs.replace(best, name=self._name, kept=True)
+                return self._unchanged(self._record, pieces)
         return set()
 
-    def settle(self, kept: Sequence[Piece], addresses: Iterable[str]) -> manifest.File | None:
+    def settle(self, kept: Sequence[Piece], least_share: float, addresses: Iterable[str]) -> manifest.File | None:
         """Keep the link for these pieces and return its record, or remove it. `addresses` are all of this save's."""
         if self._record is not None:
             with self._giving_up_on_a_fault(), closing(CheckedFile(self._folder, self._record)) as file:
-                is_current = sum(piece.data.nbytes for piece in kept) >= _MIN_CURRENT_SHARE * file.data_bytes
+                is_current = sum(piece.data.nbytes for piece in kept) >= least_share * file.data_bytes
                 # An entry that has been left out of this save must not come along unseen.
                 if kept and is_current and not file.addresses().difference(addresses):
                     blocks = _Blocks(file, self._checked, self._advance)
@@ -120,6 +122,7 @@ class Inheritance:
 
     def _unchanged(self, record: manifest.File, pieces: Sequence[Piece]) -> set[int]:
         with closing(CheckedFile(self._folder, record)) as file:
+            self.linked_bytes = file.data_bytes
             starts = [file.find(piece.address, piece.box, piece.data.dtype) for piece in pieces]
             changed = {piece.node for piece, start in zip(pieces, starts, strict=True) if start is None}
             blocks = _Blocks(file, self._checked, self._advance)
@@ -138,7 +141,7 @@ class Inheritance:
         except (OSError, Damaged) as error:
             if isinstance(error, Damaged):
                 cause = str(error).replace(self._folder / self._name, self._target)
-                warn(f"This save is written in full, since the checkpoint before it cannot be trusted. {cause}")
+                warn(f"This save shares nothing with a damaged file of an earlier checkpoint. {cause}")
             else:
                 log.debug("Sharing nothing with the checkpoint before: %s", explain(error))
             self._record = None

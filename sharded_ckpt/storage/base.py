@@ -30,8 +30,7 @@ class Folder(ABC):
 
     path: str
     parallel_reads: int  # how many reads in flight suit this storage
-    may_have_links = False
-    holds_windows = True  # whether a reader's window takes memory
+    is_remote: bool  # then it has no links, and a reader's window takes memory
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"
@@ -76,7 +75,10 @@ class Folder(ABC):
 
     @abstractmethod
     def make(self) -> None:
-        """Create the folder and its parents, durably."""
+        """Create the folder and its parents. Its own name is durable only after `sync_name`."""
+
+    def sync_name(self) -> None:  # noqa: B027
+        """Call it even for a folder that was there: whoever made it may have been killed before this step."""
 
     @abstractmethod
     def touch(self, name: str) -> None:
@@ -87,7 +89,7 @@ class Folder(ABC):
         """Write a new file, which is durable, its name included, once the block ends."""
 
     def link(self, target: str, name: str) -> bool:
-        """Give the file at the path `target` another name here, durably. False if this storage cannot."""
+        """Give the file at the path `target` another name here, durably. False if it would not pass for a new file."""
         return False
 
     def watch(self, name: str) -> None:  # noqa: B027

@@ -63,8 +63,7 @@ class _Writer:
 
 class LocalFolder(Folder):
     parallel_reads = 4
-    may_have_links = True
-    holds_windows = False
+    is_remote = False
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -108,14 +107,19 @@ class LocalFolder(Folder):
 
     def make(self) -> None:
         if self.kind() == "missing" and os.path.islink(self.path):
-            LocalFolder(os.path.realpath(self.path)).make()
+            LocalFolder(os.path.realpath(self.path))._make_durably()
             return
         if self.parent().kind() == "missing":
-            self.parent().make()
+            self.parent()._make_durably()
         if self.kind() == "missing":
             with suppress(FileExistsError):
                 os.mkdir(self.path)
-        # Even if it was there: whoever made it may have been killed before this step.
+
+    def _make_durably(self) -> None:
+        self.make()
+        self.sync_name()
+
+    def sync_name(self) -> None:
         try:
             self.parent().sync()
         except OSError as error:
@@ -134,13 +138,20 @@ class LocalFolder(Folder):
         self.sync()
 
     def link(self, target: str, name: str) -> bool:
+        self.touch(name)
+        as_if_written = _permissions(self / name)
+        self.delete(name)
         try:
+            if _permissions(target) != as_if_written:
+                return False
             os.link(os.path.realpath(target), self / name)
-        except OSError:  # no hard links here, another device or owner, too many links, or it has just been removed
+        except OSError:  # no hard links here, another device, too many links, or it has just been removed
             return False
-        # Whoever copied it there may not have synced it.
+        os.utime(self / name)  # or a purge of old files would take it from a new checkpoint
         with _opened(self / name, os.O_RDONLY) as descriptor:
-            os.fsync(descriptor)
+            os.fsync(descriptor)  # whoever copied it there may not have
+            if hasattr(os, "posix_fadvise"):  # so that the reads that follow show what is on the disk
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         self.sync()
         return True
 
@@ -185,6 +196,11 @@ class LocalFolder(Folder):
                 return list(entries)
         except _NOT_THERE:
             return []
+
+
+def _permissions(path: str) -> tuple[int, int, int]:
+    status = os.stat(path)
+    return status.st_uid, status.st_gid, status.st_mode
 
 
 @functools.cache

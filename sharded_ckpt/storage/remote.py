@@ -52,6 +52,7 @@ class RemoteFolder(Folder):
     """Retrying is left to the file system's own client, which knows which of its errors pass."""
 
     parallel_reads = 8
+    is_remote = True
 
     def __init__(self, url: str, filesystem: Any) -> None:
         self.path = url

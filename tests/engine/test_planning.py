@@ -94,7 +94,7 @@ def test_a_save_gives_each_box_one_writer_that_holds_it(case, replicas):
         )
         for boxes in held
     ]
-    plan = Planner(inventories, {"all": [Node(("w",), "tensor", "float32", shape)]}).plan(
+    plan = Planner(inventories, {"all": [Node(("w",), "tensor", "float32", shape)]}, {}).plan(
         [[]] * len(held), range(len(held))
     )
     ((version,),) = plan.layouts

@@ -3,6 +3,7 @@
 import collections
 import datetime
 import importlib.util
+import itertools
 import os
 import random
 import resource
@@ -54,6 +55,22 @@ def test_read_names_the_optimizer_state(tmp_path, options):
     assert tree["model"]["head.weight"] is tree["model"]["embed.weight"]
     assert tree["step"] == SAVED_STEP
     sharded_ckpt.verify(tmp_path / "ckpt.pt")
+
+
+def test_a_long_file_of_every_kind_of_tensor_comes_back_as_torch_load_gives_it(tmp_path):
+    """Past its first few tensors, the parser takes a shortcut."""
+    shapes = [(), (0,), (3,), (300, 2), (70_000,), (2, 3, 4), (1, 2, 1, 2), (1,) * 9]
+    dtypes = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex128, torch.float8_e5m2]
+    saved = {}
+    for number, (shape, dtype) in enumerate(itertools.product(shapes, dtypes * 2)):
+        tensor = (torch.rand(shape) * 9).to(dtype)
+        turned = (torch.rand(3, 4) + number)[1:, 1:].t()
+        parameter, conjugate = nn.Parameter(torch.rand(2)), torch.rand(2, dtype=torch.complex64).conj()
+        saved[str(number)] = [tensor, tensor, turned, turned[0], parameter, conjugate, torch.rand(2).requires_grad_()]
+    torch.save(saved, tmp_path / "a.pt")
+    tree = sharded_ckpt.read(tmp_path / "a.pt")
+    assert_identical(tree, {key: [each.detach() for each in tensors] for key, tensors in saved.items()})
+    assert all(first is second for first, second, *_ in tree.values())
 
 
 @pytest.mark.parametrize("protocol", [2, 5])

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,61 @@ def test_saving_over_a_checkpoint_shares_with_it(tmp_path):
         check(tmp_path / "last", weights(step))
 
 
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ["actor-0", "critic-0", "actor-1"],
+        ["actor", "loader", "actor"],
+        ["0/actor", "0/critic", "1/actor"],
+    ],
+)
+def test_another_state_may_be_saved_in_between(tmp_path, paths):
+    first, between, second = (tmp_path / path for path in paths)
+    sharded_ckpt.save(first, weights(0))
+    os.link(next(first.glob("*.safetensors")), tmp_path / "first")
+    sharded_ckpt.save(between, {"other": torch.rand(2**19)})
+    sharded_ckpt.save(second, weights(1))
+    assert new_share(second, {(tmp_path / "first").stat().st_ino}) < 0.01
+    check(second, weights(1))
+
+
+@pytest.mark.parametrize(("size", "first_has_moments"), [(3, False), (12, True)])
+def test_replicas_are_shared_however_the_trained_tensors_fall_among_the_writers(tmp_path, size, first_has_moments):
+    def state_at(step):
+        frozen = {str(number): torch.full((2500,), number) for number in range(198)}
+        names = ["head", "exp_avg", "exp_avg_sq"] if step or first_has_moments else ["head"]
+        return frozen | {name: torch.full((5000,), step + number) for number, name in enumerate(names)}
+
+    ranks.run(size, lambda: [sharded_ckpt.save(tmp_path / str(step), state_at(step)) for step in range(2)])
+    assert len(inodes(tmp_path / "0")) == size + 1
+    assert new_share(tmp_path / "1", inodes(tmp_path / "0")) < 0.05
+    check(tmp_path / "1", state_at(1))
+
+
+def test_a_linked_file_passes_for_a_new_one(tmp_path):
+    sharded_ckpt.save(tmp_path / "0", weights(0))
+    (old,) = (tmp_path / "0").glob("*.safetensors")
+    os.utime(old, (0, 0))
+    sharded_ckpt.save(tmp_path / "1", weights(1))
+    assert old.stat().st_nlink == 2 and old.stat().st_mtime > time.time() - 600
+    old.chmod(0o777)
+    sharded_ckpt.save(tmp_path / "2", weights(2))
+    assert new_share(tmp_path / "2", inodes(tmp_path / "1")) == 1
+    check(tmp_path / "2", weights(2))
+
+
+def test_a_save_to_another_place_is_independent(tmp_path):
+    sharded_ckpt.save(tmp_path / "run/0", weights(0))
+    sharded_ckpt.save(tmp_path / "backup/first", weights(0))
+    assert new_share(tmp_path / "backup/first", inodes(tmp_path / "run/0")) == 1
+
+
+def test_sharing_can_be_switched_off(tmp_path):
+    for step in range(2):
+        sharded_ckpt.save(tmp_path / str(step), weights(step), hard_links=False)
+    assert new_share(tmp_path / "1", inodes(tmp_path / "0")) == 1
+
+
 @pytest.mark.parametrize("position", [0, 1234, 249_999])
 @pytest.mark.parametrize("strided", [False, True])
 def test_one_changed_bit_in_a_frozen_weight_is_saved(tmp_path, position, strided):
@@ -164,7 +220,7 @@ def test_damage_is_never_inherited(tmp_path, position):
 
 @pytest.mark.parametrize("harm", [os.remove, lambda file: os.truncate(file, 100)], ids=["missing", "truncated"])
 @pytest.mark.parametrize("pattern", ["*.safetensors", "*.json"])
-@pytest.mark.filterwarnings("ignore:This save is written in full")
+@pytest.mark.filterwarnings("ignore:This save shares nothing")
 def test_a_broken_checkpoint_beside_it_does_not_fail_a_save(tmp_path, harm, pattern):
     sharded_ckpt.save(tmp_path / "0", weights(0))
     harm(next((tmp_path / "0").glob(pattern)))

@@ -17,6 +17,8 @@ from sharded_ckpt.storage.base import ByteRange, Folder
 
 
 class ForeignFile:
+    has_blocks = False
+
     def __init__(self, folder: Folder, name: str, facts: FileFacts) -> None:
         size = folder.size(name) or 0
         self._reader = folder.open(name)

@@ -121,6 +121,11 @@ class Span:
         data = self._block(number)[skip : skip + length] if length else b""
         return data if len(data) == length else data + self._block(number + 1)[: length - len(data)]
 
+    def read_exactly(self, offset: int, length: int) -> bytes:
+        """These bytes, and not the block around them."""
+        self.require(offset, length)
+        return self._fetch(self.start + offset, length)
+
     def whole(self) -> bytes:
         return self.read(0, self.size)
 

@@ -2,11 +2,11 @@
 
 import functools
 import io
-import itertools
 import math
 import re
 import struct
 import sys
+import time
 import zipfile
 import zlib
 from collections import OrderedDict
@@ -37,6 +37,8 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _HEADER_THREADS = 8
+_SLOW_SECONDS = 1e-4  # for a read that the page cache does not answer
+_NEARBY_BYTES = 2048  # after a smaller record, the next header comes with the same read
 _FREE_VALUES = 2**18  # beyond a few for each byte of the pickle
 
 _STORAGE_DTYPES = {
@@ -209,7 +211,8 @@ def _parse_zip(file: Span) -> tuple[Any, int]:
                 f"{file.where} was compressed after it was saved, so it cannot be read in parts. "
                 "Pass it through torch.load and torch.save."
             )
-        magic, *lengths = _LOCAL_HEADER.unpack(file.read(member.header_offset, _LOCAL_HEADER.size))
+        read = file.read if member.file_size < _NEARBY_BYTES else file.read_exactly
+        magic, *lengths = _LOCAL_HEADER.unpack(read(member.header_offset, _LOCAL_HEADER.size))
         if magic != _ZIP_MAGIC:
             raise damaged(file.where, f"the header of its record {member.filename} is broken")
         start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
@@ -225,18 +228,7 @@ def _parse_zip(file: Span) -> tuple[Any, int]:
 
     _require_our_byte_order(file, contents("byteorder").decode() if "byteorder" in members else "little")
     storages = {name.removeprefix("data/"): member for name, member in members.items() if name.startswith("data/")}
-    keys = list(storages)
-
-    def locate_all(keys: list[str]) -> list[tuple[str, Record]]:
-        return [(key, locate(storages[key])) for key in keys]
-
-    if len(keys) > 4 * _HEADER_THREADS:  # each header is a round trip on a network file system
-        step = -(-len(keys) // _HEADER_THREADS)
-        with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-            runs = pool.map(locate_all, (keys[start : start + step] for start in range(0, len(keys), step)))
-        records = dict(itertools.chain.from_iterable(runs))
-    else:
-        records = dict(locate_all(keys))
+    records = dict(zip(storages, _map_round_trips(locate, list(storages.values())), strict=True))
 
     def record_of(key: str, size: int) -> Record:
         if key not in records or records[key].size < size:
@@ -245,6 +237,18 @@ def _parse_zip(file: Span) -> tuple[Any, int]:
 
     data = contents("data.pkl")
     return _TorchParser(data, file, record_of).parse(), len(data)
+
+
+def _map_round_trips(locate: Callable[[zipfile.ZipInfo], Record], members: list[zipfile.ZipInfo]) -> list[Record]:
+    """Threads hide a network's latency, but would only slow reads from the page cache."""
+    records: list[Record] = []
+    while len(records) < len(members):
+        started = time.monotonic()
+        records += map(locate, members[len(records) : len(records) + 4 * _HEADER_THREADS])
+        if time.monotonic() - started > 4 * _HEADER_THREADS * _SLOW_SECONDS:
+            with ThreadPoolExecutor(_HEADER_THREADS) as pool:
+                records += pool.map(locate, members[len(records) : len(records) + 64 * _HEADER_THREADS])
+    return records
 
 
 def _parse_old(file: Span) -> tuple[Any, int]:
