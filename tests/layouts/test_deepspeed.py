@@ -215,9 +215,10 @@ def what_cannot_be_stored_is_refused(folder):
     engine = start("zero3-offload").model
     engine.zero_offload_optimizer().device = "nvme"
     assert "NVMe" in refusal(engine)
-    engine = start("zero2-fp32").model
-    engine.offload_states(include=[OffloadStateTypeEnum.hp_params], pin_memory=False)
-    assert "reload_states" in refusal(engine)
+    if not older_than("deepspeed", "0.18"):  # before, only its CUDA optimizer could be offloaded
+        engine = start("zero2-fp32").model
+        engine.offload_states(include=[OffloadStateTypeEnum.hp_params], pin_memory=False)
+        assert "reload_states" in refusal(engine)
     assert "MoE" in refusal(engine_of(MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2)))
     assert "pipeline" in refusal(engine_of(deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2)))
     assert not folder.exists()
