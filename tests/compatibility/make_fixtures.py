@@ -15,11 +15,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import accelerate_ckpt
 import sharded_ckpt
 from lightning_ckpt import ShardedCheckpointIO
 from sharded_ckpt.formats.manifest import FORMAT_VERSION
+from sharded_ckpt.saving import sharing
 from tests.support import ranks
 from tests.support.accelerate_runs import Remembers, Run, next_draws
 from tests.support.lightning_runs import task_for, trainer_for
@@ -97,6 +100,22 @@ def on_a_nameless_host(name, path):
     return WRITERS[name](path)
 
 
+def half_frozen(step):
+    return {"base": torch.arange(600.0).view(6, 100), "trained": torch.full((6,), step), "step": step}
+
+
+def with_kept_files(path):
+    """A second save, whose kept files also hold the first one's values."""
+    socket.gethostname = lambda: "node"
+    sharing._MIN_CHECKPOINT_BYTES = 0
+    mesh = init_device_mesh("cpu", (WORLD_SIZE,))
+    for step in (1, 2):
+        state = half_frozen(step)
+        sharded_ckpt.save(
+            path, state | {key: distribute_tensor(state[key], mesh, [Shard(0)]) for key in ("base", "trained")}
+        )
+
+
 def write_all(root):
     root.mkdir()
     draws = {}
@@ -105,6 +124,7 @@ def write_all(root):
         # What the checkpoint must hold, recorded without our format.
         save_file(results[0][0], root / f"{name}.expected.safetensors")
         draws[name] = [each for _, each in results]
+    ranks.run(WORLD_SIZE, with_kept_files, root / "kept")
     (root / "draws.json").write_text(json.dumps(draws, indent=1) + "\n")
 
 

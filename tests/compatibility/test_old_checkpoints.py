@@ -11,7 +11,7 @@ import accelerate_ckpt
 import sharded_ckpt
 from lightning_ckpt import ShardedCheckpointIO
 from sharded_ckpt.formats.manifest import FORMAT_VERSION
-from tests.compatibility.make_fixtures import SAVED_AT, WORLD_SIZE, WRITERS, Own, own_value, plain_values
+from tests.compatibility.make_fixtures import SAVED_AT, WORLD_SIZE, WRITERS, Own, half_frozen, own_value, plain_values
 from tests.support import ranks
 from tests.support.accelerate_runs import Remembers, Run, next_draws
 from tests.support.compare import assert_identical
@@ -37,6 +37,12 @@ def test_reads_whole(root, name):
         (tree["state_dict"], *tree["optimizer_states"]) if name == "lightning" else (tree["model"], tree["optimizer"])
     )
     assert_identical(stored_by_name(*entries), expected(root, name))
+
+
+def test_reads_kept_files(root):
+    assert len(list((root / "kept").glob("*-kept.safetensors"))) == WORLD_SIZE
+    sharded_ckpt.verify(root / "kept")
+    assert_identical(sharded_ckpt.read(root / "kept"), half_frozen(2))
 
 
 def resume_engine(path):
