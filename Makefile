@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 COMPAT ?= .venv-compat
 
-.PHONY: demo test test-matrix test-compat test-oldest test-newest test-install soak lint
+.PHONY: demo test test-matrix test-compat test-oldest test-newest test-install soak bench lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo/run.py
@@ -33,6 +33,11 @@ test-install: $(VENV)/.dev
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.faults.soak
 	SHARDED_CKPT_SOAK=1 $(BIN)/python -m pytest --timeout 3600 tests/faults/test_malformed.py tests/foreign/test_untrusted.py
+
+# About half an hour, on an idle machine. docs/performance.md has the method.
+bench: $(VENV)/.dev
+	$(INSTALL) --requirement benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
