@@ -34,6 +34,7 @@ class ShardedCheckpointIO(CheckpointIO):
         async_save: bool | None = None,
         read_from: str | None = None,
         replicas: int | None = None,
+        hard_links: bool | None = None,
         memory_budget: int | str | None = None,
         timeout: float | None = None,
         strict: bool | None = None,
