@@ -11,6 +11,7 @@ from sharded_ckpt.adapters.filling import Filling, for_training, is_saved_tensor
 from sharded_ckpt.adapters.optimizer import named_groups, named_tables
 from sharded_ckpt.adapters.optimizer_access import ENGINE_STATE, Contents, OptimizerAccess, State
 from sharded_ckpt.adapters.parameters import Named, ParameterNames
+from sharded_ckpt.adapters.shards import Flat, zero_around
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
 from sharded_ckpt.errors import some
 from sharded_ckpt.formats.stored import StoredTensor, map_leaves
@@ -164,6 +165,7 @@ class OptimizerRestore:
     def _build_flat(self, flat: torch.Tensor, parts: list[Named], saved: list[State], current: State) -> State:
         state: State = {}
         counters: dict[Any, list[Any]] = {}
+        filled: dict[Any, list[Flat]] = {}
         for part, each in zip(parts, saved, strict=True):
             assert part.flat is not None
             for key, value in each.items():
@@ -174,7 +176,7 @@ class OptimizerRestore:
                     if key not in state:
                         dtype = self._dtype(value, flat, part.names[0], current.get(key))
                         state[key] = _allocate(flat, tuple(flat.shape), dtype, current.get(key))
-                        self._filling.before.append(state[key].zero_)  # padding, and parameters with no state
+                    filled.setdefault(key, []).append(part.flat)
                     self._filling.fill_shards(path, part.flat.cut(state[key]), value, trained=True)
                 else:
                     self._filling.problem(
@@ -182,6 +184,8 @@ class OptimizerRestore:
                         "is not shaped like its parameter (it is factored or quantised), and a flat shard cannot "
                         "hold it. Resume under a layout that keeps parameters' shapes, such as DDP or FSDP2.",
                     )
+        # Padding, and parameters with no state.
+        self._filling.before += [functools.partial(zero_around, state[key], each) for key, each in filled.items()]
         stateless = [part.names[0] for part, each in zip(parts, saved, strict=True) if not each]
         if stateless and any(saved):
             self._filling.findings.notes.append(

@@ -75,6 +75,10 @@ class FlatRange(NamedTuple):
     peers: Peers
     dimension_order: Shape | None = None  # outermost first, if it was not flattened in row-major order
 
+    @property
+    def span(self) -> range:
+        return range(self.offset, self.offset + self.stop - self.start)
+
     def cut(self, flat: torch.Tensor) -> Shards:
         order = self.dimension_order or tuple(range(len(self.shape)))
         back = [order.index(dim) for dim in range(len(order))]
@@ -94,6 +98,10 @@ class FlatBoxes(NamedTuple):
     boxes: tuple[Box, ...]
     peers: Peers
 
+    @property
+    def span(self) -> range:
+        return range(sum(box.volume for box in self.boxes))
+
     def cut(self, flat: torch.Tensor) -> Shards:
         pieces = flat.detach().view(-1).split([box.volume for box in self.boxes]) if self.boxes else ()
         views = tuple(piece.view(box.size) for piece, box in zip(pieces, self.boxes, strict=True))
@@ -101,6 +109,16 @@ class FlatBoxes(NamedTuple):
 
 
 Flat = FlatRange | FlatBoxes
+
+
+def zero_around(flat: torch.Tensor, filled: Sequence[Flat]) -> None:
+    """Clear the rest of a buffer. Clearing all of it first would add a pass over the memory to every load."""
+    elements, position = flat.detach().view(-1), 0
+    for start, stop in sorted((part.span.start, part.span.stop) for part in filled if part.span):
+        if position < start:
+            elements[position:start].zero_()
+        position = max(position, stop)
+    elements[position:].zero_()
 
 
 class StandIn(torch.Tensor):

@@ -133,6 +133,25 @@ def a_layer_with_no_gradient_yet_stays_without_state(folder):
     assert "late.weight" in note and "zeros" in note
 
 
+def flat_state_that_nothing_fills_is_zero(folder):
+    run = start("fsdp2", make_model=LateLayer)
+    run.train([0])
+    sharded_ckpt.save(folder / "without", run.state)
+    for layout in ("fsdp1-full", "zero2-fp32", "zero3-fp32"):
+        resumed = start(layout, make_model=LateLayer)
+        resumed.train([0])
+        states = getattr(resumed.optimizer, "optimizer", resumed.optimizer).state.values()
+        moments = [state[key].fill_(torch.nan) for state in states for key in ("exp_avg", "exp_avg_sq")]
+        sharded_ckpt.load(folder / "without", resumed.state)
+        assert moments and all(each.isfinite().all() for each in moments)  # padding too
+        sharded_ckpt.save(folder / layout, resumed.state)
+        saved, kept = (sharded_ckpt.read(folder / name)["optimizer"]["state"] for name in ("without", layout))
+        for name, state in kept.items():
+            expected = saved[name]["exp_avg"] if name in saved else torch.zeros_like(state["exp_avg"])
+            assert torch.equal(state["exp_avg"], expected), (layout, name)
+        assert "late.weight" in kept.keys() - saved.keys()
+
+
 def a_save_changes_nothing_even_before_the_first_step(folder):
     for layout in ("ddp", "zero-redundancy", "fsdp1-full", "fsdp1-full-orig", "fsdp2"):
         run, control = start(layout), start(layout)
@@ -215,6 +234,7 @@ def state_that_a_layout_cannot_express_is_refused(folder):
     "check",
     [
         a_layer_with_no_gradient_yet_stays_without_state,
+        flat_state_that_nothing_fills_is_zero,
         a_save_changes_nothing_even_before_the_first_step,
         gradients_survive_a_save_in_mid_step,
         two_optimizers_each_resume,
