@@ -1,6 +1,6 @@
 """Peak resident memory beyond a rank's own state, while it saves or loads. Linux only.
 
-    python benchmarks/memory.py [--gibibytes 2] [--ranks 2] [--budget-mib 256] [--folder PATH_OR_URL]
+    python -m benchmarks.memory [--gibibytes 2] [--ranks 2] [--budget-mib 256] [--folder PATH_OR_URL]
 
 Each figure comes from new processes. They build and fill their state, reset the kernel's high-water mark, make one
 call, and report how far the mark rose. The exit status is 1 if any rose by more than the budget and 100 MiB.
