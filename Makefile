@@ -34,7 +34,7 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m tests.faults.soak
 	SHARDED_CKPT_SOAK=1 $(BIN)/python -m pytest --timeout 3600 tests/faults/test_malformed.py tests/foreign/test_untrusted.py
 
-# About half an hour, on an idle machine. docs/performance.md has the method.
+# About 45 minutes, on an idle machine. docs/performance.md has the method.
 bench: $(VENV)/.dev
 	$(INSTALL) --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
