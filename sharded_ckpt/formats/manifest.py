@@ -11,6 +11,7 @@ import xxhash
 
 from sharded_ckpt.errors import CheckpointError, Damaged
 from sharded_ckpt.memory import DTYPES
+from sharded_ckpt.planning.writes import dotted
 from sharded_ckpt.storage.base import Folder
 
 MANIFEST = "sharded_ckpt.json"
@@ -217,4 +218,4 @@ def _check_contents(manifest: Manifest) -> None:
 
 
 def _first_like(manifest: Manifest, likeness: object) -> str:
-    return ".".join(map(str, next(entry.path for entry in manifest.entries if _LIKENESS(entry) == likeness)))
+    return dotted(next(entry.path for entry in manifest.entries if _LIKENESS(entry) == likeness))
