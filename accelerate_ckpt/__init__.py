@@ -4,10 +4,15 @@
 import importlib.util
 from typing import Any
 
+from sharded_ckpt.integration.patching import when_imported
+
 __all__ = ["enable"]
 
 if importlib.util.find_spec("accelerate") is None:
     raise ImportError("accelerate_ckpt needs Accelerate. Install it with: pip install 'sharded-ckpt[accelerate]'")
+
+# Scripts look for their last checkpoint before they have an accelerator to switch on.
+when_imported("transformers.trainer_utils", "accelerate_ckpt.patches")
 
 
 def enable(accelerator: Any, **options: Any) -> None:

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 from accelerate_ckpt import loaders
-from sharded_ckpt.adapters.random_streams import GlobalStreams
-from sharded_ckpt.adapters.tensors import is_sharded
-from sharded_ckpt.loading.aliases import numbered
+from sharded_ckpt.integration.state import GlobalStreams, is_sharded, numbered
 
 RANDOM, STEP, ITERATION, CUSTOM = "random", "step", "iteration", "custom_"
 

@@ -3,24 +3,16 @@
 from typing import Any
 
 from accelerate_ckpt import entries
-from sharded_ckpt.adapters import module
-from sharded_ckpt.adapters.state import LiveState
-from sharded_ckpt.loading.aliases import numbered
-from sharded_ckpt.options import Options
-from sharded_ckpt.storage.local import LocalFolder
-from sharded_ckpt.storage.paths import open_folder
+from sharded_ckpt.integration.state import LiveState, as_module, capture_module, numbered
 
 
-def capture_after_save_hooks(accelerator: Any, live: LiveState, path: str, options: Options) -> dict[str, Any]:
+def capture_after_save_hooks(accelerator: Any, live: LiveState, path: str) -> dict[str, Any]:
     """A hook may edit the list of weights, and takes over the saving of any that it removes."""
     hooks = list(accelerator._save_model_state_pre_hook.values())
     if not hooks:
         return live.capture()
-    folder = open_folder(path, options.storage_options)
-    if isinstance(folder, LocalFolder):
-        folder.make()
     keys = [] if _is_sharding(accelerator) else list(entries.keyed("model", accelerator._models))
-    offered = {key: module.capture(live.models[key,]) for key in keys}
+    offered = {key: capture_module(live.models[key,]) for key in keys}
     weights = list(offered.values())
     for hook in hooks:
         hook(accelerator._models, weights, path)
@@ -29,7 +21,7 @@ def capture_after_save_hooks(accelerator: Any, live: LiveState, path: str, optio
     free = iter([key for key in keys if id(offered[key]) not in map(id, weights)])
     kept = {key_of.get(id(each)) or next(free, f"model_{n}"): each for n, each in enumerate(weights)}
     rest = {key: each for key, each in live.capture().items() if key not in keys}
-    return {key: module.as_weights(each) for key, each in kept.items()} | rest
+    return {key: as_module(each) for key, each in kept.items()} | rest
 
 
 def run_load_hooks(accelerator: Any, tree: dict[str, Any], path: str, *, renumbered: bool) -> list[str]:

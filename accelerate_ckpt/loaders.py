@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler
 
-from sharded_ckpt.adapters.random_streams import packed
-from sharded_ckpt.memory import tensor_of
+from sharded_ckpt.integration.state import packed, tensor_of
 
 
 class _ReplayableSampler(RandomSampler):

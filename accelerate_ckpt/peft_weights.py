@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sharded_ckpt.adapters.model import Model
+from sharded_ckpt.integration.state import Model
 
 
 def is_peft(model: Any) -> bool:

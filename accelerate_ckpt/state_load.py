@@ -6,11 +6,9 @@ from typing import Any
 
 from accelerate_ckpt import entries, hooks, schedulers
 from accelerate_ckpt.entries import CUSTOM, ITERATION, RANDOM, STEP
-from sharded_ckpt.adapters.state import LiveState
-from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.formats.manifest import RANDOM_STREAMS
-from sharded_ckpt.hosting.resume import Resume
-from sharded_ckpt.loading.aliases import with_aliases
+from sharded_ckpt import CheckpointMismatchError
+from sharded_ckpt.integration.resume import Resume
+from sharded_ckpt.integration.state import LiveState, is_random_state, with_aliases
 
 # Entries that a checkpoint may lack.
 _OPTIONAL = ("sampler", "dataloader", "scaler", RANDOM)
@@ -26,7 +24,7 @@ class StateLoad:
         others = [key for key in self._state if key not in customs]
         self.resume = Resume(path, given, [*others, STEP, ITERATION], trusted=customs)
         self._tree = with_aliases(self.resume.tree, self._state)
-        if not (isinstance(streams := self._tree.get(RANDOM), dict) and RANDOM_STREAMS in streams):
+        if not is_random_state(self._tree.get(RANDOM)):
             self._tree.pop(RANDOM, None)  # a bare loop's own entry of that name
         self._from_accelerate = RANDOM in self._tree and STEP in self._tree
 
@@ -50,7 +48,7 @@ class StateLoad:
         stored, registered = self.resume.checkpoint.source.entries(), len(self._accelerator._custom_objects)
         found = sum(re.fullmatch(rf"{CUSTOM}[0-9]+", str(key)) is not None for key in stored)
         if found != registered:
-            raise CheckpointError(
+            raise CheckpointMismatchError(
                 f"{self._path} holds {found} registered object(s), but {registered} are registered here. "
                 "Call register_for_checkpointing with the same objects, in the same order, as the run that saved."
             )

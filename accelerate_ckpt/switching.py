@@ -9,15 +9,12 @@ from typing import Any
 import accelerate
 
 from accelerate_ckpt import loaders
-from accelerate_ckpt.checkpointer import Checkpointer, checkpointer_of
-from accelerate_ckpt.entries import CUSTOM
-from sharded_ckpt import startup
-from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.hosting import switches
-from sharded_ckpt.hosting.host import Host
-from sharded_ckpt.hosting.patching import wrap
-from sharded_ckpt.hosting.versions import require_version
-from sharded_ckpt.saving import background
+from accelerate_ckpt.patches import ACCELERATOR, TRAINER
+from accelerate_ckpt.state_checkpoints import StateCheckpoints, checkpoints_of
+from sharded_ckpt import CheckpointError
+from sharded_ckpt.integration import switches
+from sharded_ckpt.integration.checkpoints import saver
+from sharded_ckpt.integration.versions import require_version
 
 _UNSUPPORTED = ("XLA", "MEGATRON_LM")
 
@@ -35,35 +32,40 @@ def switch_on(accelerator: Any, options: Mapping[str, Any]) -> None:
             "Use DDP, FSDP, tensor parallelism or DeepSpeed, or switch it off."
         )
     outside = switches.from_accelerate_config() or {}
-    accelerator._sharded_ckpt = Checkpointer(Host({**outside, **options}, trusted=CUSTOM))
+    accelerator._sharded_ckpt = StateCheckpoints({**outside, **options})
     for loader in accelerator._dataloaders:
         loaders.track(loader)
-    wrap(accelerate.Accelerator, "save_state", _save_state)
-    wrap(accelerate.Accelerator, "load_state", _load_state)
-    wrap(accelerate.Accelerator, "prepare_data_loader", _prepare_data_loader)
-    wrap(accelerate.Accelerator, "end_training", _end_training)
-    startup.when_imported("transformers.trainer", "accelerate_ckpt.trainer")
+    ACCELERATOR.watch()
+    TRAINER.watch()
 
 
-def _save_state(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    ours = checkpointer_of(accelerator)
+def init(stock: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
+    """Switches on every Accelerator of a script that was launched with the config key or `SHARDED_CKPT`."""
+    switched_on = switches.from_accelerate_config() is not None
+    stock(accelerator, *args, **kwargs)
+    if switched_on:
+        switch_on(accelerator, {})
+
+
+def save_state(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    ours = checkpoints_of(accelerator)
     return (stock if ours is None else ours.save_state)(accelerator, *args, **kwargs)
 
 
-def _load_state(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    ours = checkpointer_of(accelerator)
+def load_state(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    ours = checkpoints_of(accelerator)
     return (stock if ours is None else ours.load_state)(accelerator, *args, **kwargs)
 
 
-def _prepare_data_loader(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_data_loader(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     loader = stock(accelerator, *args, **kwargs)
-    if checkpointer_of(accelerator) is not None:
+    if checkpoints_of(accelerator) is not None:
         loaders.track(loader)
     return loader
 
 
-def _end_training(stock: Callable[[Any], None], accelerator: Any) -> None:
+def end_training(stock: Callable[[Any], None], accelerator: Any) -> None:
     try:
-        background.settle()
+        saver.settle()
     finally:
         stock(accelerator)

@@ -1,75 +1,78 @@
 """transformers.Trainer, which never calls `save_state`: it saves and resumes through methods of its own."""
 
 import functools
+import os
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from accelerate_ckpt import loaders
-from accelerate_ckpt.checkpointer import checkpointer_of
-from accelerate_ckpt.trainer_checkpoints import STATE_FILE, TrainerCheckpoints
-from sharded_ckpt.hosting.patching import preceded, shadowed, wrap
-from sharded_ckpt.hosting.versions import require_version
-from sharded_ckpt.saving import background
-
-_REPLACED = (
-    *("_save_checkpoint", "save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"),
-    *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state"),
-    "_load_best_model",
-)
+from accelerate_ckpt.jit_checkpoint import jit_checkpoint_at_one_step
+from accelerate_ckpt.patches import TRAINER
+from accelerate_ckpt.state_checkpoints import checkpoints_of
+from accelerate_ckpt.trainer_folder import NAME, PRODUCER, STOCK_FILES
+from accelerate_ckpt.trainer_loads import TrainerLoads
+from accelerate_ckpt.trainer_saves import TrainerSaves
+from sharded_ckpt.integration.checkpoints import HostCheckpoints, Status, saver
+from sharded_ckpt.integration.patching import preceded, shadowed, version_of
+from sharded_ckpt.integration.versions import require_version
 
 
-def attach(module: ModuleType) -> None:
-    wrap(module.Trainer, "train", _train)
-
-
-def _train(
+def train(
     stock: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    checkpointer = checkpointer_of(trainer.accelerator)
-    if checkpointer is None:
+    if (host := _host_of(trainer)) is None:
         return stock(trainer, resume_from_checkpoint, *args, **kwargs)
-    require_version("transformers", sys.modules["transformers"].__version__)
     module = sys.modules["transformers.trainer"]
-    checkpoints = TrainerCheckpoints(trainer, checkpointer.host)
-    # On the base class, so that a subclass's overrides still run, and reach these through `super()`.
-    for name in _REPLACED:
-        wrap(module.Trainer, name, _dispatcher(name))
+    saves, loads = TrainerSaves(trainer, host), TrainerLoads(trainer, host)
     with ExitStack() as stack:
-        stack.enter_context(shadowed(trainer, _sharded_ckpt=checkpoints))
-        stack.enter_context(preceded(trainer.callback_handler, "on_train_begin", checkpoints.finish_resume))
-        # As training ends, stock lists its checkpoints and deletes some.
-        if hasattr(module, "sort_checkpoints"):
-            stack.enter_context(preceded(module, "sort_checkpoints", background.settle))
-        else:
-            stack.enter_context(preceded(trainer, "_sorted_checkpoints", background.settle))
-        path = checkpoints.open(resume_from_checkpoint) if resume_from_checkpoint else None
-        if path is not None and checkpoints.resuming:
-            if not checkpoints.everyone_sees_state_file:
-                # Stock reads its counters from this file on every rank, so each is shown a copy.
-                path = stack.enter_context(tempfile.TemporaryDirectory())
-                Path(path, STATE_FILE).write_text(checkpoints.state_text, encoding="utf-8")
-            stack.enter_context(shadowed(module, deepspeed_load_checkpoint=checkpoints.deepspeed_load_checkpoint))
+        stack.enter_context(shadowed(trainer, _sharded_ckpt=(saves, loads)))
+        stack.enter_context(preceded(trainer.callback_handler, "on_train_begin", loads.finish_resume))
+        stack.enter_context(jit_checkpoint_at_one_step(trainer, host))
+        owner, name = (
+            (module, "sort_checkpoints") if hasattr(module, "sort_checkpoints") else (trainer, "_sorted_checkpoints")
+        )
+        stack.enter_context(shadowed(owner, **{name: functools.partial(saves.sort_checkpoints, getattr(owner, name))}))
+        path = stack.enter_context(loads.resuming_from(resume_from_checkpoint))
+        if loads.is_resuming:
+            stack.enter_context(shadowed(module, deepspeed_load_checkpoint=loads.deepspeed_load_checkpoint))
             skip = functools.partial(loaders.skip_in_the_same_epoch, module.skip_first_batches)
             stack.enter_context(shadowed(module, skip_first_batches=skip))
-            stack.enter_context(preceded(trainer, "get_train_dataloader", checkpoints.keep_batch_size))
+            stack.enter_context(preceded(trainer, "get_train_dataloader", loads.keep_batch_size))
         try:
             return stock(trainer, path, *args, **kwargs)
         finally:
-            background.settle()
+            saver.settle()
 
 
-@functools.cache
-def _dispatcher(name: str) -> Callable[..., Any]:
-    """Calls the method of `TrainerCheckpoints` with this name, which is given the stock call, bound."""
+def dispatch(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls our method of the same name, which is given the stock call and then its arguments.
 
-    def replacement(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        checkpoints = vars(trainer).get("_sharded_ckpt")
-        bound = functools.partial(stock, trainer, *args, **kwargs)
-        return bound() if checkpoints is None else getattr(checkpoints, name.lstrip("_"))(bound)
+    The base class is what is patched, so a subclass's overrides still run, and reach ours through `super()`.
+    """
+    name, bound = stock.__name__.lstrip("_"), functools.partial(stock, trainer, *args, **kwargs)
+    saves, loads = vars(trainer).get("_sharded_ckpt", (None, None))
+    if loads is None and name.startswith("load") and (host := _host_of(trainer)) is not None:
+        loads = TrainerLoads(trainer, host)  # outside `train`
+    ours = loads if name.startswith("load") else saves
+    return bound() if ours is None else getattr(ours, name)(bound, *args, **kwargs)
 
-    return replacement
+
+def get_last_checkpoint(stock: Callable[[Any], Any], folder: Any) -> Any:
+    """Scripts call this on any of their ranks, so each looks at its own disk, as on stock."""
+    as_stock, host = stock(folder), HostCheckpoints({}, PRODUCER, STOCK_FILES).alone()
+    catalogue = host.catalogue(folder, NAME)
+    if all(each.state in (Status.FOREIGN, Status.NONE) for each in catalogue):
+        return as_stock
+    found = host.latest(catalogue, examined=False)  # this disk may rightly have only some of the files
+    return None if found is None else os.path.join(folder, found.name)
+
+
+def _host_of(trainer: Any) -> HostCheckpoints | None:
+    """None if this Trainer is not switched on."""
+    if (checkpoints := checkpoints_of(trainer.accelerator)) is None:
+        return None
+    require_version("transformers", version_of("transformers"))
+    TRAINER.check()
+    return HostCheckpoints(checkpoints.host.given, PRODUCER, STOCK_FILES)

@@ -5,7 +5,6 @@ It runs the product's own inventory, planner and manifest in one process. No dat
 
 import functools
 import pickle
-import secrets
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
@@ -16,19 +15,21 @@ import torch
 
 from benchmarks.settings import Settings
 from benchmarks.tables import markdown, verdict
-from sharded_ckpt.adapters.flatten import Listing
-from sharded_ckpt.adapters.shards import Shards
-from sharded_ckpt.formats import manifest
-from sharded_ckpt.formats.native import NativeSource
-from sharded_ckpt.formats.stored import View, Want
+from sharded_ckpt.formats.base import TreeRequest
+from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native.file_names import data_file_name
+from sharded_ckpt.formats.native.source import NativeSource
 from sharded_ckpt.loading.schedule import plan_reads
 from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import Box
 from sharded_ckpt.planning.writes import Node
 from sharded_ckpt.ranks.team import Team
-from sharded_ckpt.saving.assignment import Answer, Assignment, Offer
-from sharded_ckpt.saving.inventory import Stock, take_stock
+from sharded_ckpt.saving.agree import Assignment, InventoryDigest, InventoryReply, KnownPlans
+from sharded_ckpt.saving.capture import NodeList
+from sharded_ckpt.saving.inventory import RankInventory, take_inventory
+from sharded_ckpt.state.shards import Shards
+from sharded_ckpt.state.stored import Want
 
 # Twenty shapes, as in a transformer with a few kinds of block. The smallest leave most ranks an empty shard.
 SHAPES = [(rows, columns) for rows in (8, 1000, 4096, 14336, 128256) for columns in (1, 128, 1024, 4096)]
@@ -53,20 +54,20 @@ def rows_of(shape: tuple[int, int], rank: int, size: int) -> tuple[Box, ...]:
     return (Box((rank * step, 0), (count, shape[1])),) if count > 0 else ()
 
 
-def stocks_of(rank: int, size: int, nodes: list[Node], peers: tuple[int, ...]) -> list[Stock]:
+def inventories_of(rank: int, size: int, nodes: list[Node], peers: tuple[int, ...]) -> list[RankInventory]:
     """One rank's state: its shards of the model, a random state that differs from every other's, and a step."""
     held = [Shards(shape, torch.float32, rows_of(shape, rank, size), (), peers) for shape in SHAPES]
     own = torch.full((5056,), rank, dtype=torch.int16)
     shards = [None, *(held[index % len(SHAPES)] for index in range(TENSORS))]
     shards += [Shards((5056,), own.dtype, (Box((0,), (5056,)),), (own,), ()), None]
-    layout = Listing(nodes, shards, [0, len(nodes) - 2, len(nodes) - 1])
-    values = Listing([Node(("step",), "value", value=b"7")], [None], [0])
-    return [take_stock(listing, Team("simulate", peers, 600), Options()) for listing in (layout, values)]
+    layout = NodeList(nodes, shards, [0, len(nodes) - 2, len(nodes) - 1])
+    values = NodeList([Node(("step",), "value", value=b"7")], [None], [0])
+    return [take_inventory(listing, Team("simulate", peers, 600), Options()) for listing in (layout, values)]
 
 
-def commit(stocks: list[list[Stock]]) -> tuple[float, int, bytes]:
+def commit(inventories: list[list[RankInventory]], plans: KnownPlans) -> tuple[float, int, bytes]:
     """Rank 0's seconds, the bytes of the messages that grow with the state, and the manifest."""
-    peers, assignment = range(len(stocks)), Assignment()
+    peers, assignment = range(len(inventories)), Assignment(plans)
     seconds, traffic = 0.0, 0
 
     def scatter(reports: list[Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Sequence[Any]:
@@ -79,33 +80,33 @@ def commit(stocks: list[list[Stock]]) -> tuple[float, int, bytes]:
         traffic += sum(map(len, messages))
         return answers
 
-    questions = scatter([Offer.of(each) for each in stocks], assignment.ask)
-    answers = [Answer.to(question, each, {}) for question, each in zip(questions, stocks, strict=True)]
+    questions = scatter([InventoryDigest.of(each) for each in inventories], assignment.ask)
+    answers = [InventoryReply.to(question, each, {}) for question, each in zip(questions, inventories, strict=True)]
     scatter(answers, functools.partial(assignment.assign, home=peers, weights_only=True))
-    names = [manifest.data_file_name(questions[0].save_id, rank) for rank in peers]
+    names = [data_file_name(questions[0].save_id, rank) for rank in peers]
     files = [manifest.File(names[rank], rank, f"node-{rank // 8}", 2**42, 2**20, "0" * 16) for rank in peers]
     (data,) = scatter(files, lambda files: [manifest.encode(assignment.manifest(files, 1))])
     return seconds, traffic, data
 
 
 def simulate(size: int) -> Costs:
-    prefix = secrets.token_hex(2)  # so that no earlier simulation's plan is reused
-    names = [f"{prefix}.layers.{index}.weight" for index in range(TENSORS)]
+    plans: KnownPlans = {}
+    names = [f"layers.{index}.weight" for index in range(TENSORS)]
     nodes = [Node(("model",), "union")]
     nodes += [Node(("model", name), "tensor", "float32", SHAPES[n % len(SHAPES)]) for n, name in enumerate(names)]
     nodes += [Node(("random",), "tensor", "int16", (5056,)), Node(("step",), "value")]
     peers = tuple(range(size))
-    stocks = [stocks_of(rank, size, nodes, peers) for rank in peers]
+    inventories = [inventories_of(rank, size, nodes, peers) for rank in peers]
 
     with collector_paused():
-        commit_seconds, traffic, data = commit(stocks)
-        repeat_seconds, repeat_traffic, _ = commit(stocks)
+        commit_seconds, traffic, data = commit(inventories, plans)
+        repeat_seconds, repeat_traffic, _ = commit(inventories, plans)
 
         new_size = size * 3 // 4
         boxes = {shape: rows_of(shape, 1, new_size) for shape in SHAPES}
         targets = {shape: torch.empty(each[0].size, device="meta") for shape, each in boxes.items()}
         started = time.process_time()
-        tree = NativeSource(data, "simulated").tree(View(["model"], 1, new_size, True, lambda _: []))
+        tree = NativeSource(data, "simulated").tree(TreeRequest(["model"], 1, new_size, True, lambda _: []))
         wants = [Want(stored, boxes[stored.shape][0], targets[stored.shape]) for stored in tree["model"].values()]
         reads = plan_reads("simulated", wants)
         resume_seconds = time.process_time() - started

@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from sharded_ckpt.adapters.random_streams import GlobalStreams, packed
-from sharded_ckpt.formats.manifest import RANDOM_STREAMS
-from sharded_ckpt.hosting.patching import wrap
-from sharded_ckpt.memory import tensor_of
+from sharded_ckpt.integration.state import GlobalStreams, is_random_state, packed, tensor_of
 
 RANDOM, SHUFFLES, VALIDATION_DUE = "random", "shuffles", "validation_due"
 
@@ -39,7 +36,7 @@ class DataOrder:
 
     def __init__(self, checkpoint: dict[str, Any], fit_loop: Any) -> None:
         streams = checkpoint.get(RANDOM)
-        self._streams = streams if isinstance(streams, dict) and RANDOM_STREAMS in streams else None
+        self._streams = streams if is_random_state(streams) else None
         self._shuffles = checkpoint.get(SHUFFLES) or {}
         epochs = fit_loop.epoch_progress.current
         self._between_epochs = fit_loop.epoch_loop.batch_progress.is_last_batch or epochs.processed == epochs.started
@@ -94,11 +91,6 @@ class DataOrder:
             GlobalStreams().load_state_dict(self._streams)
 
 
-def track_shuffles(fit_loop: Any) -> None:
-    for wrapper in _wrapped_samplers(fit_loop).values():
-        wrap(type(wrapper), "__iter__", _draw_shuffle)
-
-
 @contextmanager
 def streams_kept() -> Iterator[None]:
     streams = GlobalStreams().state_dict()
@@ -121,7 +113,7 @@ def _generator_in(wrapper: Any) -> Any:
     return generator if isinstance(generator, torch.Generator) else None
 
 
-def _draw_shuffle(stock: Callable[[Any], Any], wrapper: Any) -> Any:
+def draw_shuffle(stock: Callable[[Any], Any], wrapper: Any) -> Any:
     if (generator := _generator_in(wrapper)) is not None:
         epoch, state = getattr(wrapper, "_replay", (None, None))
         if epoch == wrapper.epoch and state is not None:  # torchdata draws the resumed epoch's shuffle twice

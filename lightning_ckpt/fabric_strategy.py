@@ -10,10 +10,9 @@ from torch.optim import Optimizer
 
 from lightning_ckpt.plugin import trusting
 from lightning_ckpt.shared_strategy import Checkpointing, is_too_large_to_copy
-from sharded_ckpt.adapters.state import LiveState, live_leaves
-from sharded_ckpt.hosting.resume import Resume
-from sharded_ckpt.loading.aliases import with_aliases
-from sharded_ckpt.storage.paths import PathLike
+from sharded_ckpt.integration.checkpoints import PathLike
+from sharded_ckpt.integration.resume import Resume
+from sharded_ckpt.integration.state import LiveState, is_live, walk, with_aliases
 
 
 class FabricCheckpointing(Checkpointing):
@@ -31,7 +30,7 @@ class FabricCheckpointing(Checkpointing):
                 entry = tree[key] = copy.copy(tree[key])
                 for name in [name for name, value in entry.items() if not keep(name, value)]:
                     del entry[name]
-        self._host.with_options(storage_options=storage_options).save_over_anything(path, tree, live.replicas)
+        self._host.with_options(storage_options=storage_options).save(path, tree, live.replicas, replaces_file=True)
 
     def load_checkpoint(
         self, path: PathLike, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -46,7 +45,7 @@ class FabricCheckpointing(Checkpointing):
         resume = Resume(path, trusting(self._host, weights_only), list(state) if raw else None)
         tree = with_aliases(resume.tree, state) if state else resume.tree
         # As on stock, an entry of plain tensors is replaced and not filled, so a placeholder may have any shape.
-        filled = {key: None if key in tree and _is_plain(key, entry) else entry for key, entry in state.items()}
+        filled = {key: None if key in tree and _is_plain(entry) else entry for key, entry in state.items()}
         resume.restore(LiveState(filled), tree, strict=strict)
         state.update(filled)
         rest = {} if raw else {key: entry for key, entry in tree.items() if key not in state}
@@ -55,5 +54,5 @@ class FabricCheckpointing(Checkpointing):
         return rest
 
 
-def _is_plain(key: str, entry: Any) -> bool:
-    return all(type(leaf) is torch.Tensor for _, leaf in live_leaves(entry, (key,)))
+def _is_plain(entry: Any) -> bool:
+    return all(type(leaf) is torch.Tensor for _, leaf in walk(entry, is_live))

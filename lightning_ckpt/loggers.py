@@ -3,22 +3,13 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from sharded_ckpt.formats.manifest import MANIFEST
-from sharded_ckpt.hosting.patching import shadowed, wrap
+from sharded_ckpt.integration.checkpoints import MANIFEST
+from sharded_ckpt.integration.patching import shadowed
 
 
-def attach(module: ModuleType) -> None:
-    wrap(module, "_scan_checkpoints", _scan)
-    if hasattr(module, "WandbLogger"):
-        wrap(module.WandbLogger, "_scan_and_log_checkpoints", _log_to_wandb)
-    elif hasattr(module, "MLFlowLogger"):
-        wrap(module.MLFlowLogger, "_scan_and_log_checkpoints", _log_to_mlflow)
-
-
-def _scan(stock: Callable[..., list[Any]], callback: Any, logged_at: dict[str, float]) -> list[Any]:
+def scan(stock: Callable[..., list[Any]], callback: Any, logged_at: dict[str, float]) -> list[Any]:
     """Stock's list of files, and after it the committed folders that have not been logged."""
     candidates = {getattr(callback, "last_model_path", ""): (getattr(callback, "current_score", None), "latest")}
     candidates[getattr(callback, "best_model_path", "")] = getattr(callback, "best_model_score", None), "best"
@@ -32,7 +23,7 @@ def _scan(stock: Callable[..., list[Any]], callback: Any, logged_at: dict[str, f
     return stock(callback, logged_at) + new
 
 
-def _log_to_wandb(stock: Callable[..., None], logger: Any, callback: Any) -> None:
+def log_to_wandb(stock: Callable[..., None], logger: Any, callback: Any) -> None:
     import wandb
 
     add_file = wandb.Artifact.add_file
@@ -44,7 +35,7 @@ def _log_to_wandb(stock: Callable[..., None], logger: Any, callback: Any) -> Non
         stock(logger, callback)
 
 
-def _log_to_mlflow(stock: Callable[..., None], logger: Any, callback: Any) -> None:
+def log_to_mlflow(stock: Callable[..., None], logger: Any, callback: Any) -> None:
     client = logger.experiment
     log_file = client.log_artifact
 

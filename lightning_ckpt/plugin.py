@@ -5,21 +5,23 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 import sharded_ckpt
-from sharded_ckpt.adapters.state import live_leaves
-from sharded_ckpt.adapters.tensors import is_sharded
-from sharded_ckpt.hosting import switches
-from sharded_ckpt.hosting.host import Host
-from sharded_ckpt.hosting.versions import release
-from sharded_ckpt.options import parse_options
-from sharded_ckpt.saving import background
-from sharded_ckpt.storage.paths import PathLike
+from sharded_ckpt.integration import switches
+from sharded_ckpt.integration.checkpoints import HostCheckpoints, HostFiles, PathLike, saver
+from sharded_ckpt.integration.state import LazyTensor, contains, is_sharded, map_leaves
+from sharded_ckpt.integration.versions import release
 
 if TYPE_CHECKING:
     from lightning.fabric.plugins import CheckpointIO
 else:
     # Each namespace accepts only its own base class, so the plugin is registered with both instead.
     CheckpointIO = object
+
+
+# What the stock FSDP, ModelParallel and DeepSpeed strategies put in a checkpoint's folder.
+_STOCK_FILES = HostFiles(r"meta\.pt|latest", r"meta\.pt|\.metadata|__\d+_\d+\.distcp", "checkpoint")
 
 
 class ShardedCheckpointIO(CheckpointIO):
@@ -46,43 +48,57 @@ class ShardedCheckpointIO(CheckpointIO):
     ) -> None:
         # The options are spelt out so that LightningCLI can take them from a YAML file.
         given = {name: value for name, value in locals().items() if name not in ("self", "unknown")}
-        parse_options(unknown)
-        self._host = Host(switches.from_environment() or {}).with_options(**given)
+        self._host = HostCheckpoints(
+            (switches.from_environment() or {}) | unknown, "Lightning", _STOCK_FILES
+        ).with_options(**given)
 
     # Strategies go to the engine directly. These serve `ddp_spawn`, which calls them in one process, and users.
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         host = self._host.with_options(storage_options=storage_options, async_save=False)
-        alone = not any(is_sharded(leaf) for _, leaf in live_leaves(checkpoint, ()))
-        host.save_over_anything(path, checkpoint, {}, alone=alone)
+        host.alone(not contains(checkpoint, is_sharded)).save(path, checkpoint, {}, replaces_file=True)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        from lightning_ckpt.standalone import moved
-
         tree: dict[str, Any] = moved(sharded_ckpt.read(path, **trusting(self._host, weights_only)), map_location)
         return tree
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        self._host.remove(path, alone=True)
+        self._host.alone().remove(path)
 
     def teardown(self) -> None:
-        background.settle()
+        saver.settle()
 
 
-def with_default_trust(host: Host, lightning_version: str) -> Host:
+def with_default_trust(host: HostCheckpoints, lightning_version: str) -> HostCheckpoints:
     """Before 2.6 Lightning unpickles anything, and has no argument to say otherwise. Our own option still can."""
     trusts = release(lightning_version) < (2, 6) and "weights_only" not in host.given
     return host.with_options(weights_only=False) if trusts else host
 
 
-def trusting(host: Host, weights_only: bool | None) -> Mapping[str, Any]:
+def trusting(host: HostCheckpoints, weights_only: bool | None) -> Mapping[str, Any]:
     """The options for a load. Lightning's own `weights_only` decides, and then torch's variable, as on stock."""
     forced_off = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
     if weights_only is None and forced_off and "weights_only" not in host.given:
         weights_only = False
     return host.with_options(weights_only=weights_only).given
+
+
+def moved(tree: Any, map_location: Any) -> Any:
+    """Apply a `map_location` of `torch.load`. A checkpoint records no devices, so every tensor starts on the CPU."""
+    if callable(map_location):
+        storage = map_location(torch.UntypedStorage(0), "cpu")
+        map_location = None if storage is None else storage.device
+    elif isinstance(map_location, dict):
+        map_location = map_location.get("cpu")
+    if map_location is None:
+        return tree
+    return map_leaves(tree, lambda leaf: leaf.to(map_location) if _is_loaded(leaf) else leaf)
+
+
+def _is_loaded(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and not isinstance(leaf, LazyTensor)
 
 
 def attach(module: ModuleType) -> None:

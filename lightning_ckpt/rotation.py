@@ -5,22 +5,15 @@ import functools
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import ModuleType
 from typing import Any
 
-from lightning_ckpt.trainer_patches import is_on
-from sharded_ckpt.hosting.patching import shadowed, wrap
-from sharded_ckpt.saving import background
+from lightning_ckpt.shared_strategy import PathOfAllRanks
+from lightning_ckpt.trainer_strategy import is_on
+from sharded_ckpt.integration.checkpoints import saver
+from sharded_ckpt.integration.patching import shadowed
 
 
-def attach(module: ModuleType) -> None:
-    wrap(module.ModelCheckpoint, "_save_checkpoint", _save)
-    wrap(module.ModelCheckpoint, "_link_checkpoint", _link)
-    wrap(module.ModelCheckpoint, "_should_remove_checkpoint", _should_remove)
-    wrap(module.ModelCheckpoint, "_remove_checkpoint", _remove)
-
-
-def _save(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str) -> None:
+def save(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str) -> None:
     if not is_on(trainer) or not trainer.strategy._host.options.async_save:
         stock(callback, trainer, filepath)
         return
@@ -29,7 +22,7 @@ def _save(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str
     def later(report: Callable[[Any], None], _: Any) -> None:
         now = copy.copy(callback)
         now.best_k_models = dict(callback.best_k_models)
-        background.after_commit(lambda: report(now))
+        saver.after_commit(lambda: report(now))
 
     with ExitStack() as stack:
         for logger in trainer.loggers:
@@ -39,28 +32,29 @@ def _save(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str
         stock(callback, trainer, filepath)
 
 
-def _link(stock: Callable[..., None], trainer: Any, filepath: str, linkpath: str) -> None:
+def link(stock: Callable[..., None], trainer: Any, filepath: str, linkpath: str) -> None:
     if not is_on(trainer):
         stock(trainer, filepath, linkpath)
     elif os.path.abspath(filepath) != os.path.abspath(linkpath) and not trainer.strategy._handling_exception:
         trainer.strategy._host.link(filepath, linkpath)
 
 
-def _should_remove(stock: Callable[..., bool], callback: Any, trainer: Any, previous: str, current: str) -> bool:
+def should_remove(stock: Callable[..., bool], callback: Any, trainer: Any, previous: str, current: str) -> bool:
     """Ranks disagree when a name or a ranking comes from a metric that is not synchronised."""
     decision = stock(callback, trainer, previous, current)
     if not is_on(trainer):
         return decision
+    if "://" in previous:  # stock spares the checkpoint resumed from, and other runs' folders, only on a disk
+        is_in_this_run = previous.startswith(f"{str(callback.dirpath).rstrip('/')}/")
+        decision = decision and is_in_this_run and previous != str(trainer.ckpt_path).rstrip("/")
     # After an exception there is no knowing that the new checkpoint was written.
     return not trainer.strategy._handling_exception and bool(trainer.strategy.broadcast(decision))
 
 
-def _remove(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str) -> None:
+def remove(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str) -> None:
     if is_on(trainer):
-        link, newest = callback.last_model_path, callback._last_checkpoint_saved
-        if callback.save_last == "link" and link and newest and link != filepath:
-            callback._link_checkpoint(trainer, newest, link)  # stock moves it afterwards, and a kill leaves it dangling
-        with shadowed(trainer.strategy, _removes_together=True):
-            stock(callback, trainer, filepath)
-    else:
-        stock(callback, trainer, filepath)
+        last, newest = callback.last_model_path, callback._last_checkpoint_saved
+        if callback.save_last == "link" and last and newest and last != filepath:
+            callback._link_checkpoint(trainer, newest, last)  # stock moves it afterwards, and a kill leaves it dangling
+        filepath = PathOfAllRanks(filepath)
+    stock(callback, trainer, filepath)

@@ -14,22 +14,15 @@ from lightning_ckpt.fabric_strategy import FabricCheckpointing
 from lightning_ckpt.plugin import ShardedCheckpointIO, with_default_trust
 from lightning_ckpt.shared_strategy import Checkpointing
 from lightning_ckpt.trainer_strategy import TrainerCheckpointing
-from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.hosting import switches
-from sharded_ckpt.hosting.patching import wrap
-from sharded_ckpt.hosting.versions import require_version
+from sharded_ckpt import CheckpointError
+from sharded_ckpt.integration import switches
+from sharded_ckpt.integration.versions import attachment_error, require_version
 
 _SUPPORTED = ("SingleDevice", "DDP", "DataParallel", "FSDP", "ModelParallel", "DeepSpeed")
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
 
 
-def attach(module: types.ModuleType) -> None:
-    connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
-    wrap(connector, "_lazy_init_strategy", _init_strategy)
-    wrap(connector, "_check_config_and_set_final_flags", _check_config)
-
-
-def _check_config(stock: Callable[..., None], connector: Any, *, strategy: Any, **kwargs: Any) -> None:
+def check_config(stock: Callable[..., None], connector: Any, *, strategy: Any, **kwargs: Any) -> None:
     """`lightning_ckpt.strategies` has to pick one namespace, and the Trainer may be of the other."""
     package = _package_of(type(connector))
     if hasattr(strategy, "_arguments") and _package_of(_stock_class(type(strategy))) != package:
@@ -39,7 +32,7 @@ def _check_config(stock: Callable[..., None], connector: Any, *, strategy: Any, 
     stock(connector, strategy=strategy, **kwargs)
 
 
-def _init_strategy(stock: Callable[[Any], None], connector: Any) -> None:
+def init_strategy(stock: Callable[[Any], None], connector: Any) -> None:
     strategy = connector.strategy
     plugin = _plugin_for(connector.checkpoint_io, isinstance(strategy, Checkpointing))
     if plugin is not None:
@@ -48,8 +41,22 @@ def _init_strategy(stock: Callable[[Any], None], connector: Any) -> None:
         plugin._host = with_default_trust(plugin._host, version)
         if not isinstance(strategy, Checkpointing):
             strategy.__class__ = checkpointing_class(strategy.__class__)
+        _require_overridden_methods(type(strategy), version)
         connector.checkpoint_io = plugin
     stock(connector)
+
+
+def _require_overridden_methods(kind: type, version: str) -> None:
+    """If Lightning renamed one, it would run its own in place of ours."""
+    stock = _stock_class(kind)
+    ours = TrainerCheckpointing if issubclass(kind, TrainerCheckpointing) else FabricCheckpointing
+    for name in (*vars(ours), *vars(Checkpointing)):
+        if (
+            not name.startswith("_")
+            and not hasattr(stock, name)
+            and (name, ours) != ("remove_checkpoint", FabricCheckpointing)
+        ):
+            raise attachment_error("lightning", version, f"{stock.__module__}.{stock.__name__}.{name} is missing")
 
 
 def _plugin_for(given: Any, is_our_strategy: bool) -> ShardedCheckpointIO | None:

@@ -1,7 +1,9 @@
 """The checkpoint methods of a Trainer's strategy. They are the same whatever the strategy does to the model."""
 
+import os
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -9,24 +11,24 @@ from torch import nn
 from lightning_ckpt import data_order
 from lightning_ckpt.plugin import trusting
 from lightning_ckpt.shared_strategy import Checkpointing, is_too_large_to_copy
-from sharded_ckpt.adapters import lazy, module, optimizer
-from sharded_ckpt.adapters.restore import Restore
-from sharded_ckpt.adapters.state import LiveState, live_leaves
-from sharded_ckpt.adapters.tensors import is_sharded
-from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.hosting.host import Host
-from sharded_ckpt.hosting.resume import Resume
-from sharded_ckpt.hosting.stock_files import StockFiles
-from sharded_ckpt.loading.aliases import with_aliases
-from sharded_ckpt.loading.positional import optimizer_by_name
-from sharded_ckpt.notices import warn
-from sharded_ckpt.saving import background
-from sharded_ckpt.storage.paths import PathLike
+from sharded_ckpt import CheckpointError
+from sharded_ckpt.integration.checkpoints import HostCheckpoints, PathLike, SavePoint, saver, warn
+from sharded_ckpt.integration.resume import Resume
+from sharded_ckpt.integration.state import (
+    LiveState,
+    Restore,
+    access_to,
+    as_module,
+    contains,
+    is_sharded,
+    optimizer_by_name,
+    with_aliases,
+    without_lazy,
+)
 
 # After an exception the other ranks may be stuck in a collective, and the user is waiting to see the error.
 _TIMEOUT_AFTER_EXCEPTION = 15.0
-# What the stock FSDP, ModelParallel and DeepSpeed strategies put in a checkpoint's folder.
-STOCK_FILES = StockFiles(r"meta\.pt|latest", r"\.metadata|__\d+_\d+\.distcp|checkpoint|zero_to_fp32\.py")
+REQUEUE_FILE = r"hpc_ckpt_([0-9]+)\.ckpt"
 
 
 class TrainerCheckpointing(Checkpointing):
@@ -35,13 +37,28 @@ class TrainerCheckpointing(Checkpointing):
     optimizers: list[Any]
     lr_scheduler_configs: list[Any]
 
-    # Set by `trainer_patches`.
+    # For one call of `fit`, `validate`, `test` or `predict`.
     _weights_only: bool | None = None
-    _handling_exception = _handling_signal = False
+    _exception_was_handled = False
+    _save_point: SavePoint | None = None
+    _requeue: Callable[[], None] | None = None  # set from SLURM's signal until its save
     # Between Lightning's calls that make up one save or one resume.
     _live: LiveState | None = None
     _resume: Resume | None = None
     _data_order: data_order.DataOrder | None = None
+
+    def _start_run(self, weights_only: bool | None) -> None:
+        self._weights_only, self._exception_was_handled = weights_only, False
+
+    @property
+    def _handling_exception(self) -> bool:
+        """True while Lightning calls the callbacks' `on_exception`, which comes just before the strategy's."""
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        return trainer is not None and trainer.interrupted and not self._exception_was_handled
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._exception_was_handled = True
+        super().on_exception(exception)  # type: ignore[misc]
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._live = LiveState({"state_dict": self.model})
@@ -57,7 +74,7 @@ class TrainerCheckpointing(Checkpointing):
         replicas, self._live = self._live.replicas if self._live else {}, None
         tree = dict(checkpoint)
         if isinstance(tree.get("state_dict"), Mapping):
-            tree["state_dict"] = module.as_weights(tree["state_dict"])  # a hook may have built a new dict
+            tree["state_dict"] = as_module(tree["state_dict"])  # a hook may have built a new dict
         if "optimizer_states" in tree:
             tree = data_order.capture(self.lightning_module.trainer.fit_loop) | tree
         host = self._host.with_options(storage_options=storage_options)
@@ -71,35 +88,32 @@ class TrainerCheckpointing(Checkpointing):
                 self._save_interrupted(host.with_options(timeout=patience), filepath, tree, replicas)
             except CheckpointError as error:  # the exception that the user sees must be the original one
                 warn(f"The checkpoint on exception was not saved. {error}")
-        elif self._handling_signal:
-            self._save_interrupted(host, filepath, tree, replicas)
         else:
-            delete_stock_files = STOCK_FILES.deleter(filepath)
-            host.save_over_anything(filepath, tree, replicas)
-            background.after_commit(delete_stock_files)
+            if re.fullmatch(REQUEUE_FILE, os.path.basename(filepath)):
+                host = host.with_options(async_save=False)  # the job is killed as soon as this returns
+            delete_stock_files = host.files.deleter(host.folder(filepath))
+            host.save(filepath, tree, replicas, replaces_file=True)
+            saver.after_commit(delete_stock_files)
 
-    def _save_interrupted(self, host: Host, path: PathLike, tree: dict[str, Any], replicas: Any) -> None:
+    def _save_interrupted(self, host: HostCheckpoints, path: PathLike, tree: dict[str, Any], replicas: Any) -> None:
         """The job is about to end, and the ranks may have been stopped on either side of an optimizer step."""
         host = host.with_options(async_save=False)
-        sharded = any(is_sharded(leaf) for _, leaf in live_leaves(tree, ()))
-        if sharded or any(hasattr(each, "consolidate_state_dict") for each in self.optimizers):
-            host.save_over_anything(path, tree, replicas)
+        if contains(tree, is_sharded) or any(hasattr(each, "consolidate_state_dict") for each in self.optimizers):
+            host.save(path, tree, replicas, replaces_file=True)
             return
         # One rank's state is of one step, so as on stock it is rank 0's that is saved.
         own = {key: tree[key] for key in (data_order.RANDOM, data_order.SHUFFLES) if key in tree}
         try:
-            host.save_over_anything(path, tree if self.lightning_module.trainer.is_global_zero else own, {})
-        except CheckpointError:
-            if not self._handling_exception:
-                raise
-            host.save_over_anything(path, tree, {}, alone=True)  # the others did not come, and this rank has it all
+            host.save(path, tree if self.lightning_module.trainer.is_global_zero else own, {}, replaces_file=True)
+        except CheckpointError:  # the others did not come, and this rank has it all
+            host.alone().save(path, tree, {}, replaces_file=True)
 
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
         # Lightning drops `fit(weights_only=...)` for strategies that restore after set-up.
         given = trusting(self._host, self._weights_only if weights_only is None else weights_only)
         resume = self._resume = Resume(checkpoint_path, given)
         if resume.rank == 0:
-            STOCK_FILES.warn_if_saved_over(checkpoint_path)
+            self._host.files.warn_if_saved_over(self._host.folder(checkpoint_path))
         tree = self._as_lightning_checkpoint(resume.tree, checkpoint_path)
         if is_too_large_to_copy(tree.get("callbacks")):
             tree["callbacks"] = self._resharded_callbacks(resume, tree["callbacks"])
@@ -130,7 +144,7 @@ class TrainerCheckpointing(Checkpointing):
         if self._resume is None:
             super().load_model_state_dict(checkpoint, strict=strict)  # type: ignore[misc]
             return
-        weights = {"state_dict": lazy.resolve(checkpoint["state_dict"])}
+        weights = {"state_dict": without_lazy(checkpoint["state_dict"])}
         self._resume.restore(LiveState({"state_dict": self.model}), weights, strict=strict)
 
     @property
@@ -141,15 +155,15 @@ class TrainerCheckpointing(Checkpointing):
         if self._resume is None:
             super().load_optimizer_state_dict(checkpoint)  # type: ignore[misc]
             return
-        stored = lazy.resolve(checkpoint["optimizer_states"])
-        with self._resume.filling() as filling:
+        stored = without_lazy(checkpoint["optimizer_states"])
+        with self._resume.planning() as plan:
             live = LiveState({"state_dict": self.model})
-            restore = Restore(live, filling)
-            as_stored = lazy.resolve(checkpoint["state_dict"])
-            weights = [filling.rename_keys(("state_dict",), as_stored)]
+            restore = Restore(live, plan)
+            as_stored = without_lazy(checkpoint["state_dict"])
+            weights = [plan.rename_keys(("state_dict",), as_stored)]
             # An empty list is how people ask Lightning for fresh optimizers.
             for index, (each, state) in enumerate(zip(self.optimizers, stored, strict=False)):
-                access = optimizer.access_to(each)
+                access = access_to(each)
                 if access is None:
                     raise CheckpointError(f"{type(each).__name__} is no torch.optim.Optimizer. Make it a subclass.")
                 state = optimizer_by_name(state, access, live, [as_stored], self._resume.options.rename)
@@ -171,21 +185,29 @@ class TrainerCheckpointing(Checkpointing):
 
     def on_train_start(self) -> None:
         super().on_train_start()  # type: ignore[misc]
+        if will_requeue(trainer := self.lightning_module.trainer):
+            self._save_point = SavePoint(self._host.given)
         if self._data_order is not None:
-            self._data_order.start_training(self.lightning_module.trainer.fit_loop)
+            self._data_order.start_training(trainer.fit_loop)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()  # type: ignore[misc]
+        requeue = self._requeue  # of a signal that came too late for the last batch
+        if self._save_point is not None and self._host.decide("requeue the job", requeue is not None, all) and requeue:
+            requeue()
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
         super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
         self._data_order = None
 
     def teardown(self) -> None:
-        self._resume = self._live = self._data_order = None
+        self._resume = self._live = self._data_order = self._save_point = self._requeue = None
         try:
             if self.lightning_module is None or not self.lightning_module.trainer.interrupted:
-                background.settle()
+                saver.settle()
             else:
                 try:
-                    background.settle()
+                    saver.settle()
                 except CheckpointError as error:
                     warn(str(error))  # the exception that stopped the run is the one to raise
         finally:
@@ -199,6 +221,14 @@ class TrainerCheckpointing(Checkpointing):
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return decision if self._handling_exception else bool(super().reduce_boolean_decision(decision, all))  # type: ignore[misc]
+
+
+def is_on(trainer: Any) -> bool:
+    return isinstance(trainer.strategy, TrainerCheckpointing)
+
+
+def will_requeue(trainer: Any) -> bool:
+    return bool(getattr(trainer._accelerator_connector.cluster_environment, "auto_requeue", False))
 
 
 class _Receiver:

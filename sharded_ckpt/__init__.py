@@ -3,11 +3,32 @@
 # Python imports this package at every start (see `startup`), so nothing is imported until it is used.
 TYPE_CHECKING = False
 
-__all__ = ["CheckpointError", "latest", "load", "read", "remove", "save", "save_async", "verify"]
+__all__ = [
+    "CheckpointDamagedError",
+    "CheckpointError",
+    "CheckpointMismatchError",
+    "CheckpointNotFoundError",
+    "CheckpointUnfinishedError",
+    "RankLostError",
+    "latest",
+    "load",
+    "read",
+    "remove",
+    "save",
+    "save_async",
+    "verify",
+]
 
 if TYPE_CHECKING:
     from sharded_ckpt.api import latest, load, read, remove, save, save_async, verify
-    from sharded_ckpt.errors import CheckpointError
+    from sharded_ckpt.errors import (
+        CheckpointDamagedError,
+        CheckpointError,
+        CheckpointMismatchError,
+        CheckpointNotFoundError,
+        CheckpointUnfinishedError,
+        RankLostError,
+    )
 else:
 
     def __getattr__(name: str) -> object:
@@ -15,7 +36,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module("sharded_ckpt.errors" if name == "CheckpointError" else "sharded_ckpt.api"), name)
+        return getattr(import_module("sharded_ckpt.errors" if name.endswith("Error") else "sharded_ckpt.api"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,20 +1,22 @@
 """The public calls. docs/engine.md describes them and their options."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from sharded_ckpt import folders
-from sharded_ckpt.adapters.filling import Filling
-from sharded_ckpt.adapters.flatten import Flattened
-from sharded_ckpt.adapters.state import LiveState
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.adapters.live_state import LiveState
+from sharded_ckpt.adapters.load_plan import LoadPlan
+from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError
 from sharded_ckpt.loading.load import Load, LoadReport
-from sharded_ckpt.loading.verify import damage_in
-from sharded_ckpt.memory import collector_paused
-from sharded_ckpt.ranks.assembly import agree_on_path, together
-from sharded_ckpt.saving import background
-from sharded_ckpt.saving.background import PendingSave
-from sharded_ckpt.saving.save import Save
+from sharded_ckpt.loading.overwrites import retry_if_overwritten
+from sharded_ckpt.loading.verify import verify_files
+from sharded_ckpt.options import Given, alone, parse_options
+from sharded_ckpt.ranks.assembly import agree_on_path
+from sharded_ckpt.runs.latest import latest_of_any_tool
+from sharded_ckpt.runs.removal import remove_checkpoint
+from sharded_ckpt.saving.pending import PendingSave
+from sharded_ckpt.saving.request import Replicas, SaveRequest
+from sharded_ckpt.saving.saver import saver
 from sharded_ckpt.storage.paths import PathLike
 
 
@@ -23,58 +25,88 @@ def save(path: PathLike, state: Mapping[Any, Any], **options: Any) -> None:
 
     A checkpoint that is already there stays whole until the new one is.
     """
-    _prepared(path, state, options).write()
+    _submit(path, state, options, in_background=False)
 
 
 def save_async(path: PathLike, state: Mapping[Any, Any], **options: Any) -> PendingSave:
     """Like `save`, but returns as soon as `state` may change. The result's `wait()` returns once it is durable."""
-    with collector_paused():
-        return background.start(_prepared(path, state, options))
+    return _submit(path, state, options, in_background=True)
 
 
 def load(path: PathLike, state: Mapping[Any, Any], **options: Any) -> LoadReport:
     """Fill the entries that `state` names, in place; plain values are replaced in `state`. Every rank calls this."""
-    with together(f"load {path}", options) as (team, parsed):
-        loading = Load(team, path, parsed)
-        loading.into(team, state)
-    return loading.report(speak=team.rank == 0)
+
+    def attempt() -> LoadReport:
+        with saver.loading(f"load {path}", options) as (team, parsed):
+            loading = Load(team, path, parsed)
+            saver.follow(loading.checkpoint.source)
+            with _released(loading):
+                loading.into(team, state)
+        return loading.finish(speak=team.rank == 0)
+
+    return retry_if_overwritten(path, options, attempt)
 
 
 def latest(folder: PathLike, **options: Any) -> str | None:
-    """The newest complete checkpoint in `folder`, or None if none was begun. Every rank calls this."""
-    with together(f"search {folder}", options) as (team, parsed):
-        return folders.latest(team, agree_on_path(team, folder), parsed)
+    """The newest complete checkpoint in `folder`, or None if none was ever committed. Every rank calls this."""
+    found = saver.run(
+        f"search {folder}", options, lambda team, parsed: latest_of_any_tool(team, agree_on_path(team, folder), parsed)
+    )
+    return None if found is None else found.path
 
 
 def remove(path: PathLike, **options: Any) -> None:
     """Delete a checkpoint from every disk, leaving any file that is not ours. Every rank calls this."""
-    with together(f"remove {path}", options) as (team, parsed):
-        folders.remove(team, agree_on_path(team, path), parsed)
+    saver.run(
+        f"remove {path}", options, lambda team, parsed: remove_checkpoint(team, agree_on_path(team, path), parsed)
+    )
 
 
 def read(path: PathLike, **options: Any) -> dict[Any, Any]:
     """The whole checkpoint as plain values and CPU tensors, in one process. Per-rank values are rank 0's."""
-    with together(f"read {path}", options, alone=True) as (team, parsed):
-        loading, filling = Load(team, path, parsed), Filling({})
-        tree: dict[Any, Any] = filling.materialize(loading.tree(team, None, as_saved=False))
-        loading.carry_out(team, filling, strict=False, live=False)
-    return tree
+
+    def attempt() -> dict[Any, Any]:
+        with (
+            saver.reading(f"read {path}", alone(options)) as (team, parsed),
+            _released(Load(team, path, parsed)) as loading,
+        ):
+            saver.follow(loading.checkpoint.source)
+            plan = LoadPlan({})
+            tree: dict[Any, Any] = plan.materialize(loading.tree(team, None, as_saved=False))
+            loading.carry_out(team, plan, strict=False, live=False)
+        return tree
+
+    return retry_if_overwritten(path, alone(options), attempt)
 
 
 def verify(path: PathLike, **options: Any) -> None:
     """Check every checksum, in one process. Raises an error that lists all that is damaged or missing."""
-    with together(f"verify {path}", options, alone=True) as (team, parsed):
-        if damage := damage_in(Load(team, path, parsed).checkpoint, parsed):
-            raise CheckpointError("\n".join(damage))
+
+    def attempt() -> None:
+        with (
+            saver.reading(f"verify {path}", alone(options)) as (team, parsed),
+            _released(Load(team, path, parsed)) as loading,
+        ):
+            report = verify_files(loading.checkpoint, parsed)
+            if problems := report.damage + report.unchecked:
+                raise (CheckpointDamagedError if report.damage else CheckpointError)("\n".join(problems))
+
+    retry_if_overwritten(path, alone(options), attempt)
 
 
-def _prepared(path: PathLike, state: Mapping[Any, Any], options: Mapping[str, Any]) -> Save:
-    def flatten() -> Flattened:
-        if saving.options.async_save:
+def _submit(path: PathLike, state: Mapping[Any, Any], options: Given, *, in_background: bool) -> PendingSave:
+    def capture() -> tuple[Mapping[Any, Any], Replicas]:
+        if parse_options(options).async_save:
             raise CheckpointError("async_save is an option of the integrations. Here, call save_async instead.")
         live = LiveState(state)
-        return Flattened(live.capture(), live.replicas)
+        return live.capture(), live.replicas
 
-    saving = Save(path, options)
-    saving.prepare(flatten)
-    return saving
+    return saver.submit(SaveRequest(path, capture, options, "sharded-ckpt", in_background=in_background))
+
+
+@contextmanager
+def _released(loading: Load) -> Iterator[Load]:
+    try:
+        yield loading
+    finally:
+        loading.checkpoint.release()

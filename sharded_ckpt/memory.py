@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import gc
+import mmap
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,8 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.planning.boxes import Box, Shape
+from sharded_ckpt.planning.boxes import Box, Shape, row_major_strides, split, whole
 
+# For hints to Linux that Python has no call for. They change only speed, so elsewhere they are skipped.
+libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_MIN_HUGE_BYTES = 4 * 2**20
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BITS_OF_SIZE = {size: np.dtype(code) for size, code in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16"}.items()}
 DTYPES = {
@@ -104,7 +109,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Scratch:
+class ScratchBuffer:
     """One reused host buffer. It is pinned once it serves a CUDA tensor."""
 
     def __init__(self) -> None:
@@ -127,3 +132,22 @@ class Scratch:
             self._buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
             self._memory = bytes_of(self._buffer)
         return self._buffer[:size].view(dtype)
+
+
+def prefer_huge_pages(fresh: torch.Tensor) -> None:
+    """For memory that is about to be filled for the first time, where faults cost several times what the copy does."""
+    if libc is not None and type(fresh) is torch.Tensor and fresh.is_cpu and fresh.nbytes >= _MIN_HUGE_BYTES:
+        skip = -fresh.data_ptr() % mmap.PAGESIZE
+        length = (fresh.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+        libc.madvise(ctypes.c_void_p(fresh.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+def host_chunks(tensor: torch.Tensor, scratch: ScratchBuffer, chunk_bytes: int) -> Iterator[memoryview]:
+    """A non-empty tensor's bytes in row-major order. Each chunk is valid until the next is asked for."""
+    if is_raw(tensor):
+        yield bytes_of(tensor)
+        return
+    for box in split(whole(tensor.shape), row_major_strides(tensor.shape), chunk_bytes // tensor.itemsize):
+        staged = scratch.take(box.volume, tensor.dtype, pinned=tensor.is_cuda)
+        copy_values(staged.view(box.size), tensor[box.slices()])
+        yield bytes_of(staged)

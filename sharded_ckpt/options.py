@@ -17,6 +17,11 @@ _UNITS = {"": 1, "b": 1} | {
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
+# As the `process_group`, this makes an operation involve no other rank.
+THIS_RANK_ONLY = "this rank only"
+Given = Mapping[str, Any]  # options as the user spelt them, not yet checked
+
+
 @dataclass(frozen=True)
 class Options:
     async_save: bool = False
@@ -37,7 +42,7 @@ class Options:
         return max(4096, min(4 * 2**20, self.memory_budget // 16))
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
+def parse_options(given: Given) -> Options:
     """Check options as code, a config file or the environment spells them."""
     parsed = {}
     for name, value in given.items():
@@ -53,6 +58,10 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     return Options(**parsed)
 
 
+def alone(given: Given) -> Given:
+    return {**given, "process_group": THIS_RANK_ONLY}
+
+
 def as_switch(value: object) -> bool | None:
     """Read a boolean as people write it; None if it is not one."""
     return _WORDS.get(str(value).strip().lower()) if isinstance(value, str | int) else None
@@ -64,9 +73,7 @@ def _require(condition: bool) -> None:
 
 
 def _boolean(value: Any) -> bool:
-    switch = as_switch(value)
-    _require(switch is not None)
-    return bool(switch)
+    return _WORDS[str(value).strip().lower()]
 
 
 def _read_from(value: Any) -> str:
@@ -105,7 +112,7 @@ def _prefixes(value: Any) -> dict[str, str]:
 
 
 def _process_group(value: Any) -> Any:
-    _require(value is None or hasattr(value, "allreduce"))
+    _require(value in (None, THIS_RANK_ONLY) or hasattr(value, "allreduce"))
     return value
 
 

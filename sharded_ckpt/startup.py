@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 # A host's module, and the module of ours whose `attach` is given it once it has been imported.
-_watched = {"accelerate.commands.config.config_args": "accelerate_ckpt.config_file"}
+_watched = {"accelerate.commands.config.config_args": "accelerate_ckpt.patches"}
 _WHEN_SWITCHED_ON = {
-    "accelerate.accelerator": "accelerate_ckpt.automatic",
-    "lightning.fabric": "lightning_ckpt.hosts",
-    "lightning_fabric": "lightning_ckpt.hosts",
+    "accelerate.accelerator": "accelerate_ckpt.patches",
+    "transformers.trainer_utils": "accelerate_ckpt.patches",
+    "lightning.fabric": "lightning_ckpt.patches",
+    "lightning_fabric": "lightning_ckpt.patches",
 }
 
 

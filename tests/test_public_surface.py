@@ -28,7 +28,8 @@ OPTIONS = {
 
 def test_names():
     assert sharded_ckpt.__all__ == [
-        "CheckpointError",
+        *("CheckpointDamagedError", "CheckpointError", "CheckpointMismatchError", "CheckpointNotFoundError"),
+        *("CheckpointUnfinishedError", "RankLostError"),
         "latest",
         "load",
         "read",

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from sharded_ckpt.adapters.optimizer_access import OptimizerAccess
-from sharded_ckpt.adapters.shards import Flat, Peers
+from sharded_ckpt.state.shards import Flat, Peers
 
 
-class Part(NamedTuple):
+class ParameterPart(NamedTuple):
     """One named parameter within a tensor that an optimizer updates."""
 
     parameter: torch.Tensor  # as it appears in the plain model
@@ -25,7 +25,7 @@ class Model:
     # Assignments to modules' dicts that turn the wrapped model into the plain one.
     edits: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)
     # By the id of a tensor that an optimizer updates, where that is not simply a parameter of the plain model.
-    parts: dict[int, list[Part]] = field(default_factory=dict)
+    parts: dict[int, list[ParameterPart]] = field(default_factory=dict)
     # By `identity`, the ranks that a wrapper keeps a whole tensor equal on.
     replicas: dict[Hashable, Peers] = field(default_factory=dict)
     # What makes the shards the only copy of the parameters, so that a load is not shadowed by a gathered one.

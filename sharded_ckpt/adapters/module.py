@@ -10,42 +10,36 @@ from typing import Any
 import torch
 from torch import nn
 
-from sharded_ckpt.adapters import dtensor
-from sharded_ckpt.adapters.filling import Filling, for_training, is_saved_tensor
+from sharded_ckpt.adapters.load_plan import LoadPlan, for_training, is_saved_tensor
 from sharded_ckpt.adapters.model import Model
-from sharded_ckpt.adapters.shards import StandIn
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
-from sharded_ckpt.formats.stored import StoredTensor, map_leaves
-from sharded_ckpt.planning.writes import Path
+from sharded_ckpt.adapters.torch.dtensor import is_sharding_hook
+from sharded_ckpt.planning.boxes import KeyPath
+from sharded_ckpt.state.shards import StandIn
+from sharded_ckpt.state.stored import StoredTensor
+from sharded_ckpt.state.tree import as_module, map_leaves
 
 _LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
-
-
-def as_weights(state_dict: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    """Mark a dict as a module's: `_metadata` is how a save knows one."""
-    weights = OrderedDict(state_dict)
-    vars(weights)["_metadata"] = getattr(state_dict, "_metadata", None)
-    return weights
 
 
 @for_training
 def capture(model: Model) -> OrderedDict[str, Any]:
     with model.plain() as module:
-        return as_weights(module.state_dict())
+        return as_module(module.state_dict())
 
 
 @for_training
-def restore(model: Model, path: Path, stored: Any, filling: Filling) -> None:
+def restore(model: Model, path: KeyPath, stored: Any, plan: LoadPlan) -> None:
     if not isinstance(stored, Mapping):
-        filling.problem(path, f"is a module here, but a {type(stored).__name__} in the checkpoint. Check the key.")
+        plan.problem(path, f"is a module here, but a {type(stored).__name__} in the checkpoint. Check the key.")
         return
     if model.cannot_load:
-        filling.problem(path, model.cannot_load)
+        plan.problem(path, model.cannot_load)
     metadata = getattr(stored, "_metadata", None)
     if metadata is not None:
-        metadata = {filling.renamed(f"{name}.").removesuffix("."): dict(each) for name, each in metadata.items()}
-    stored = filling.rename_keys(path, stored)
-    filling.before += map(for_training, model.before_load)
+        metadata = {plan.renamed(f"{name}.").removesuffix("."): dict(each) for name, each in metadata.items()}
+    stored = plan.rename_keys(path, stored)
+    plan.before += map(for_training, model.before_load)
     with model.plain() as module:
         live = {name: _origin(each) for name, each in module.state_dict().items()}
         real = [each for each in (*module.parameters(), *module.buffers()) if _has_shape(each)]
@@ -69,14 +63,14 @@ def restore(model: Model, path: Path, stored: Any, filling: Filling) -> None:
         target: Any = live.get(name)
         # `state_dict` may have made a copy; then `load_state_dict` carries the values on to the module.
         if _has_shape(target) and not (migrates and name in reshaped) and not name.endswith("_extra_state"):
-            filling.fill((*path, name), target, saved, trained=identity(target) in trained)
+            plan.fill((*path, name), target, saved, trained=identity(target) in trained)
             takes_part |= identity(target) not in own_memory
             loaded[name] = target
         else:
             takes_part = True
-            loaded[name] = _allocate_like(target, saved, (*path, name), filling)
+            loaded[name] = _allocate_like(target, saved, (*path, name), plan)
     if not migrates:
-        filling.compare_names(path, missing, unexpected)
+        plan.compare_names(path, missing, unexpected)
     vars(loaded)["_metadata"] = metadata
 
     def finish() -> None:
@@ -88,14 +82,14 @@ def restore(model: Model, path: Path, stored: Any, filling: Filling) -> None:
         for action in model.after_load:
             action()
 
-    filling.after.append(for_training(finish))
+    plan.after.append(for_training(finish))
 
 
-def _allocate_like(live: Any, saved: Any, path: Path, filling: Filling) -> Any:
+def _allocate_like(live: Any, saved: Any, path: KeyPath, plan: LoadPlan) -> Any:
     if is_sharded(live):
-        filling.fill(path, live, saved)
+        plan.fill(path, live, saved)
         return live
-    return filling.materialize(saved)
+    return plan.materialize(saved)
 
 
 def _origin(value: Any) -> Any:
@@ -113,7 +107,7 @@ def _differ_in_shape(live: Any, saved: Any) -> bool:
 
 def _has_own_loading(module: nn.Module) -> bool:
     hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
-    return not all(map(dtensor.is_fsdp2_hook, hooks)) or any(
+    return not all(map(is_sharding_hook, hooks)) or any(
         name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name) for name in _LOADING_METHODS
     )
 
@@ -156,7 +150,7 @@ def _hollow_copy(module: nn.Module) -> nn.Module:
     )
     for kind in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
         hooks = vars(module)[kind].items()
-        vars(clone)[kind] = {key: _rebound(hook, clone) for key, hook in hooks if not dtensor.is_fsdp2_hook(hook)}
+        vars(clone)[kind] = {key: _rebound(hook, clone) for key, hook in hooks if not is_sharding_hook(hook)}
     return clone
 
 

@@ -1,53 +1,28 @@
 """An optimizer's state, keyed by parameter name. Its keys are discovered, and it never takes a step."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 
-from sharded_ckpt.adapters import torchrec_state
-from sharded_ckpt.adapters.deepspeed_optimizer import WithoutEngine
-from sharded_ckpt.adapters.flatten import Union
-from sharded_ckpt.adapters.libraries import is_a
 from sharded_ckpt.adapters.optimizer_access import FusedTable, OptimizerAccess, State
-from sharded_ckpt.adapters.parameters import Named, ParameterNames
-from sharded_ckpt.adapters.shards import Peers, StandIn
+from sharded_ckpt.adapters.parameters import NamedParameter, ParameterNames
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
-from sharded_ckpt.adapters.torchrec_optimizer import KEYED, KeyedAccess
-from sharded_ckpt.adapters.zero_redundancy import ZeroRedundancyAccess
+from sharded_ckpt.adapters.torchrec import table_state
 from sharded_ckpt.errors import CheckpointError
-
-# Hosts' wrappers, which only pass calls on to `.optimizer`.
-_PROXIES = [
-    ("accelerate.optimizer", "AcceleratedOptimizer"),
-    ("lightning.pytorch.core.optimizer", "LightningOptimizer"),
-    ("pytorch_lightning.core.optimizer", "LightningOptimizer"),
-    ("lightning.fabric.wrappers", "_FabricOptimizer"),
-    ("lightning_fabric.wrappers", "_FabricOptimizer"),
-]
-_ACCESS: list[tuple[str, str, Callable[[Any], OptimizerAccess]]] = [
-    ("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer", WithoutEngine),
-    ("torch.distributed.optim", "ZeroRedundancyOptimizer", ZeroRedundancyAccess),
-    (KEYED, "KeyedOptimizer", KeyedAccess),
-    ("torch.optim", "Optimizer", OptimizerAccess),
-]
+from sharded_ckpt.state.shards import Peers, StandIn
+from sharded_ckpt.state.tree import RankUnion
 
 
-def access_to(value: Any) -> OptimizerAccess | None:
-    """None if this is not an optimizer."""
-    while any(is_a(value, *proxy) for proxy in _PROXIES):
-        value = value.optimizer
-    return next((access(value) for module, name, access in _ACCESS if is_a(value, module, name)), None)
-
-
-def named_groups(access: OptimizerAccess, names: ParameterNames) -> list[list[tuple[torch.Tensor, list[Named]]]]:
+def named_groups(
+    access: OptimizerAccess, names: ParameterNames
+) -> list[list[tuple[torch.Tensor, list[NamedParameter]]]]:
     """For each group, the tensors that it updates, each with the parameters within it."""
     groups = access.tensors()
     named = iter(names.of([tensor for group in groups for tensor in group]))
     return [[(tensor, next(named)) for tensor in group] for group in groups]
 
 
-def named_tables(access: OptimizerAccess, names: ParameterNames) -> list[tuple[FusedTable, Named]]:
+def named_tables(access: OptimizerAccess, names: ParameterNames) -> list[tuple[FusedTable, NamedParameter]]:
     tables = access.fused_tables()
     if not tables:
         return []
@@ -64,10 +39,10 @@ def updated_names(access: OptimizerAccess, names: ParameterNames) -> set[str]:
     return {name for part in (*parts, *(part for _, part in named_tables(access, names))) for name in part.names}
 
 
-def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hashable, Peers]) -> Union:
+def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hashable, Peers]) -> RankUnion:
     contents = access.contents()
     groups = named_groups(access, names)
-    state = Union()
+    state = RankUnion()
     for (tensor, parts), live in zip((pair for group in groups for pair in group), contents.states, strict=True):
         # Adagrad makes state for an empty shard too, and its step count then stays at zero.
         for part in parts if live and (parts[0].flat is None or tensor.numel()) else ():
@@ -79,16 +54,16 @@ def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hasha
         {**settings, "params": [part.names[0] for _, parts in group for part in parts]}
         for settings, group in zip(contents.groups, groups, strict=True)
     ]
-    captured = Union(state=state, param_groups=param_groups, **contents.extra)
+    captured = RankUnion(state=state, param_groups=param_groups, **contents.extra)
     for table, part in named_tables(access, names):
-        state[part.names[0]] = torchrec_state.capture(table)
+        state[part.names[0]] = table_state.capture(table)
         if "lr" in table.group:
-            captured.setdefault(torchrec_state.TABLE_RATES, Union())[part.names[0]] = table.group["lr"]
+            captured.setdefault(table_state.TABLE_RATES, RankUnion())[part.names[0]] = table.group["lr"]
     return captured
 
 
-def _whole(access: OptimizerAccess, parameter: torch.Tensor, part: Named, live: State) -> Union:
-    state = Union(live)
+def _whole(access: OptimizerAccess, parameter: torch.Tensor, part: NamedParameter, live: State) -> RankUnion:
+    state = RankUnion(live)
     if not access.shared_among and not is_sharded(parameter):
         return state
     for key, value in live.items():
@@ -104,10 +79,10 @@ def _whole(access: OptimizerAccess, parameter: torch.Tensor, part: Named, live: 
     return state
 
 
-def _cut(flat: torch.Tensor, part: Named, live: State) -> Union:
+def _cut(flat: torch.Tensor, part: NamedParameter, live: State) -> RankUnion:
     """One parameter's share of a flat buffer's state."""
     assert part.flat is not None
-    share = Union()
+    share = RankUnion()
     for key, value in live.items():
         if not isinstance(value, torch.Tensor | list | tuple | dict):
             share[key] = value

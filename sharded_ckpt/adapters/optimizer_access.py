@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 import torch
 
 from sharded_ckpt.adapters.libraries import is_a
-from sharded_ckpt.adapters.shards import Peers
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.state.shards import Peers
+from sharded_ckpt.state.tree import ENGINE_STATE, node_at
 
 State = dict[Any, Any]
 
-# The key of an optimizer's entry under which a DeepSpeed engine keeps its counters, loss scale and scheduler.
-ENGINE_STATE = "deepspeed"
 # DeepSpeed's kernels take the step count as an int, where torch's take a tensor.
 _COUNT_IN_INTEGERS = "deepspeed.ops."
 
 
-class Contents(NamedTuple):
+class OptimizerContents(NamedTuple):
     groups: list[dict[str, Any]]  # hyperparameters
     states: list[State]  # for each tensor, group after group
     extra: dict[str, Any]  # whatever else the optimizer keeps
@@ -54,7 +53,7 @@ class OptimizerAccess:
     def keeps_state_for(self, tensor: torch.Tensor) -> bool:
         return True
 
-    def contents(self) -> Contents:
+    def contents(self) -> OptimizerContents:
         packed = dict(self.optimizer.state_dict())
         groups, state = packed.pop("param_groups", None), dict(packed.pop("state", {}))
         sizes = [len(tensors) for tensors in self.tensors()]
@@ -69,7 +68,7 @@ class OptimizerAccess:
         states = [each for group in by_group for each in group]
         if state:
             packed["unowned_state"] = state
-        return Contents([hyperparameters(group) for group in groups], states, packed)
+        return OptimizerContents([hyperparameters(group) for group in groups], states, packed)
 
     def adopt_engine_state(self, stored: Mapping[str, Any], order: Sequence[int | None], notes: list[str]) -> Any:
         """The part of a stored `ENGINE_STATE` that `install` can use, with a note on any loss that matters."""
@@ -77,7 +76,20 @@ class OptimizerAccess:
             notes.append(f"DeepSpeed's dynamic loss scale, {stored['loss_scale']['cur_scale']:g}, has no place here")
         return {}
 
-    def install(self, contents: Contents) -> None:
+    @property
+    def scheduler(self) -> Any:
+        """One that the optimizer's owner steps by itself."""
+        return None
+
+    def lost_schedule(self, stored: Any) -> list[str]:
+        """A note if only one side of a load has such a scheduler. For a state that has no entry for one."""
+        saved, live = node_at(stored, (ENGINE_STATE, "lr_scheduler")), self.scheduler
+        if (saved is None) == (live is None):
+            return []
+        name = type(live).__name__ if saved is None else saved["class"]
+        return [f"the engine's own {name} has no counterpart, so give the scheduler its own entry in both states"]
+
+    def install(self, contents: OptimizerContents) -> None:
         tensors = self.tensors()
         numbers = iter(range(len(contents.states)))
         groups = [

@@ -6,31 +6,33 @@ from typing import Any
 
 import torch
 
-from sharded_ckpt.adapters import dtensor, torchrec_state
-from sharded_ckpt.adapters.filling import Filling, for_training, is_saved_tensor
+from sharded_ckpt.adapters.load_plan import LoadPlan, for_training, is_saved_tensor
 from sharded_ckpt.adapters.optimizer import named_groups, named_tables
-from sharded_ckpt.adapters.optimizer_access import ENGINE_STATE, Contents, OptimizerAccess, State
-from sharded_ckpt.adapters.parameters import Named, ParameterNames
-from sharded_ckpt.adapters.shards import Flat, zero_around
+from sharded_ckpt.adapters.optimizer_access import OptimizerAccess, OptimizerContents, State
+from sharded_ckpt.adapters.parameters import NamedParameter, ParameterNames
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
+from sharded_ckpt.adapters.torch import dtensor
+from sharded_ckpt.adapters.torchrec import table_state
 from sharded_ckpt.errors import some
-from sharded_ckpt.formats.stored import StoredTensor, map_leaves
-from sharded_ckpt.kernel_hints import prefer_huge_pages
-from sharded_ckpt.planning.writes import Path, dotted
+from sharded_ckpt.memory import prefer_huge_pages
+from sharded_ckpt.planning.boxes import KeyPath, dotted
+from sharded_ckpt.state.shards import Flat, zero_around
+from sharded_ckpt.state.stored import StoredTensor
+from sharded_ckpt.state.tree import ENGINE_STATE, is_optimizer, map_leaves
 
 # How this process runs the optimizer, which is no part of its state.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 # Hyperparameters that tell one algorithm from another, whoever implemented it.
 _SIGNATURE = frozenset({"betas", "dampening", "alpha", "rho", "lr_decay", "etas", "beta2_decay", "ns_steps", "lambd"})
-_HANDLED = ("state", "param_groups", torchrec_state.TABLE_RATES)
+_HANDLED = ("state", "param_groups", table_state.TABLE_RATES)
 
 
 class OptimizerRestore:
     """`weights` are the checkpoint's modules, under live names. They show which names were tied, and their dtypes."""
 
-    def __init__(self, path: Path, weights: Sequence[Mapping[str, Any]], filling: Filling) -> None:
+    def __init__(self, path: KeyPath, weights: Sequence[Mapping[str, Any]], plan: LoadPlan) -> None:
         self._path = path
-        self._filling = filling
+        self._plan = plan
         self._weights = {
             name: saved for each in reversed(weights) for name, saved in each.items() if is_saved_tensor(saved)
         }
@@ -41,19 +43,19 @@ class OptimizerRestore:
         self._counters: set[Any] = {"step"}
 
     @for_training
-    def plan(self, access: OptimizerAccess, names: ParameterNames, stored: Any) -> list[int | None]:
+    def add(self, access: OptimizerAccess, names: ParameterNames, stored: Any) -> list[int | None]:
         """Returns the stored group that each live group continues."""
-        filling, path = self._filling, self._path
-        if not isinstance(stored, Mapping) or not {"state", "param_groups"} <= stored.keys():
-            filling.problem(path, "is an optimizer here, but not in the checkpoint. Check the key.")
+        plan, path = self._plan, self._path
+        if not is_optimizer(stored):
+            plan.problem(path, "is an optimizer here, but not in the checkpoint. Check the key.")
             return []
-        self._state = filling.rename_keys(path, stored["state"])
+        self._state = plan.rename_keys(path, stored["state"])
         saved_groups = stored["param_groups"]
-        group_of = {filling.renamed(name): n for n, group in enumerate(saved_groups) for name in group["params"]}
+        group_of = {plan.renamed(name): n for n, group in enumerate(saved_groups) for name in group["params"]}
         if not names.has_modules and not all(str(name).startswith("#") for name in group_of):
             parts = [part for group in named_groups(access, names) for _, each in group for part in each]
             if any(part.names[0].startswith("#") for part in parts):
-                filling.problem(path, "is stored by parameter name. Add its model to the state, to supply the names.")
+                plan.problem(path, "is stored by parameter name. Add its model to the state, to supply the names.")
                 return []
         self._find_counters()
 
@@ -76,26 +78,26 @@ class OptimizerRestore:
                 sources = [len(order)]  # an empty group has only its position to go by
             order.append(sources[0] if sources else None)
             settings.append(self._settings(live_settings, [saved_groups[n] for n in dict.fromkeys(sources)]))
-        rates = filling.rename_keys(path, stored.get(torchrec_state.TABLE_RATES, {}))
+        rates = plan.rename_keys(path, stored.get(table_state.TABLE_RATES, {}))
         for table, part in named_tables(access, names):
             if (key := self._stored_name(part, group_of)) is None:
                 missing += part.names[:1]
                 continue
             found.add(key)
             rows, saved = part.parameter.shape[0], self._state.get(key) or {}
-            torchrec_state.restore((*path, "state", part.names[0]), table, rows, saved, filling)
+            table_state.restore((*path, "state", part.names[0]), table, rows, saved, plan)
             if (rate := saved_groups[group_of[key]].get("lr") if key in group_of else rates.get(key)) is not None:
-                filling.after.append(functools.partial(torchrec_state.set_rate, table, filling.materialize(rate)))
-        filling.compare_names((*path, "state"), missing, [name for name in self._state if name not in found])
+                plan.after.append(functools.partial(table_state.set_rate, table, plan.materialize(rate)))
+        plan.compare_names((*path, "state"), missing, [name for name in self._state if name not in found])
         extra = {key: value for key, value in stored.items() if key not in _HANDLED}
-        extra = live.extra | filling.materialize(extra)
+        extra = live.extra | plan.materialize(extra)
         engine_state = extra[ENGINE_STATE] if ENGINE_STATE in stored else {}
-        extra[ENGINE_STATE] = access.adopt_engine_state(engine_state, order, filling.findings.notes)
-        contents = Contents(settings, states, extra)
-        filling.after.append(for_training(lambda: access.install(contents)))
+        extra[ENGINE_STATE] = access.adopt_engine_state(engine_state, order, plan.findings.notes)
+        contents = OptimizerContents(settings, states, extra)
+        plan.after.append(for_training(lambda: access.install(contents)))
         return order
 
-    def _stored_name(self, part: Named, group_of: Mapping[Any, int]) -> str | None:
+    def _stored_name(self, part: NamedParameter, group_of: Mapping[Any, int]) -> str | None:
         tied = (other for name in part.names if name in self._weights for other in self._ties[id(self._weights[name])])
         return next(
             (name for each in (part.names, tied) for name in each if name in group_of or name in self._state), None
@@ -116,33 +118,31 @@ class OptimizerRestore:
             for source in sources
         ]
         if (_SIGNATURE & saved.keys()) != (_SIGNATURE & live.keys()):
-            self._filling.problem(
+            self._plan.problem(
                 self._path,
                 f"is another kind of optimizer than the stored one, whose settings are {some(saved, 12)}. "
                 "Use the same kind, or leave the optimizer out of the load.",
             )
         if any(other != saved for other in others):
-            self._filling.problem(
+            self._plan.problem(
                 self._path,
                 "has a group whose parameters were saved in groups with different settings. Group them as they were.",
             )
         for key, value in saved.items():
             if isinstance(value, StoredTensor):
-                saved[key] = self._filling.fresh(value, getattr(live.get(key), "device", "cpu"))
-        return {**live, **self._filling.materialize(saved)}
+                saved[key] = self._plan.fresh(value, getattr(live.get(key), "device", "cpu"))
+        return {**live, **self._plan.materialize(saved)}
 
     def _build(
-        self, tensor: torch.Tensor, parts: list[Named], keys: list[str | None], current: State, group: State
+        self, tensor: torch.Tensor, parts: list[NamedParameter], keys: list[str | None], current: State, group: State
     ) -> State:
         saved = [self._state.get(key) or {} for key in keys]
         path = (*self._path, "state", parts[0].names[0])
         state: State = {}
         if self._is_another_ranks(keys[0], saved[0]):
             return state
-        if torchrec_state.is_from_a_kernel(saved[0]) and tensor.numel():
-            state, saved[0] = torchrec_state.for_torch(
-                path, parts[0].parameter, saved[0], current, group, self._filling
-            )
+        if table_state.is_from_a_kernel(saved[0]) and tensor.numel():
+            state, saved[0] = table_state.for_torch(path, parts[0].parameter, saved[0], current, group, self._plan)
         if parts[0].flat is not None:
             # An empty shard has nothing to load, but keeps what an optimizer such as Adagrad made for it up front.
             return self._build_flat(tensor, parts, saved, current) if tensor.numel() else current
@@ -152,7 +152,7 @@ class OptimizerRestore:
             if is_saved_tensor(value) and key not in self._counters:
                 dtype = self._dtype(value, tensor, keys[0], current.get(key))
                 state[key] = _allocate(tensor, tuple(value.shape), dtype, current.get(key))
-                self._filling.fill((*path, key), state[key], value, trained=True)
+                self._plan.fill((*path, key), state[key], value, trained=True)
             else:
                 state[key] = self._copy(value)
         return state
@@ -162,7 +162,7 @@ class OptimizerRestore:
         per_rank = getattr(self._weights.get(name or ""), "per_rank", False)
         return per_rank and any(getattr(value, "elsewhere", False) for value in saved.values())
 
-    def _build_flat(self, flat: torch.Tensor, parts: list[Named], saved: list[State], current: State) -> State:
+    def _build_flat(self, flat: torch.Tensor, parts: list[NamedParameter], saved: list[State], current: State) -> State:
         state: State = {}
         counters: dict[Any, list[Any]] = {}
         filled: dict[Any, list[Flat]] = {}
@@ -177,22 +177,22 @@ class OptimizerRestore:
                         dtype = self._dtype(value, flat, part.names[0], current.get(key))
                         state[key] = _allocate(flat, tuple(flat.shape), dtype, current.get(key))
                     filled.setdefault(key, []).append(part.flat)
-                    self._filling.fill_shards(path, part.flat.cut(state[key]), value, trained=True)
+                    self._plan.fill_shards(path, part.flat.cut(state[key]), value, trained=True)
                 else:
-                    self._filling.problem(
+                    self._plan.problem(
                         path,
                         "is not shaped like its parameter (it is factored or quantised), and a flat shard cannot "
                         "hold it. Resume under a layout that keeps parameters' shapes, such as DDP or FSDP2.",
                     )
         # Padding, and parameters with no state.
-        self._filling.before += [functools.partial(zero_around, state[key], each) for key, each in filled.items()]
+        self._plan.before += [functools.partial(zero_around, state[key], each) for key, each in filled.items()]
         stateless = [part.names[0] for part, each in zip(parts, saved, strict=True) if not each]
         if stateless and any(saved):
-            self._filling.findings.notes.append(
+            self._plan.findings.notes.append(
                 f"{some(stateless)} had no optimizer state, but share a flat buffer with parameters that do, and start "
                 "from zeros at their step count"
             )
-        self._filling.after.append(lambda: state.update(self._agree(counters)))
+        self._plan.after.append(lambda: state.update(self._agree(counters)))
         return state
 
     def _agree(self, counters: dict[Any, list[Any]]) -> State:
@@ -202,14 +202,14 @@ class OptimizerRestore:
             same = all(value == values[0] for value in values)
             agreed[key] = values[0] if same else max(values)
             if not same:
-                self._filling.findings.notes.append(
+                self._plan.findings.notes.append(
                     f"parameters in one flat buffer of {dotted(self._path)} had different values of {key!r}, and all "
                     f"continue from the largest, {float(agreed[key]):g}"
                 )
         return agreed
 
-    def _refuse_unfactored(self, path: Path) -> None:
-        self._filling.problem(
+    def _refuse_unfactored(self, path: KeyPath) -> None:
+        self._plan.problem(
             path,
             "was saved by Adafactor from a flat shard, where it keeps no row and column factors. "
             "Resume under a flat layout, such as FSDP1 or ZeRO.",
@@ -217,7 +217,7 @@ class OptimizerRestore:
 
     def _copy(self, value: Any) -> Any:
         """Never shared with another parameter, since optimizers update their state in place."""
-        return map_leaves(value, lambda leaf: self._filling.fresh(leaf) if is_saved_tensor(leaf) else leaf)
+        return map_leaves(value, lambda leaf: self._plan.fresh(leaf) if is_saved_tensor(leaf) else leaf)
 
     def _dtype(self, saved: Any, tensor: torch.Tensor, name: str | None, current: Any) -> torch.dtype:
         """State keeps its dtype, unless it only followed a parameter whose dtype has changed."""

@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 import torch
 
-from sharded_ckpt.adapters.model import Model, Part
-from sharded_ckpt.adapters.shards import Flat
-from sharded_ckpt.planning.writes import Path, dotted
+from sharded_ckpt.adapters.model import Model, ParameterPart
+from sharded_ckpt.planning.boxes import KeyPath, dotted
+from sharded_ckpt.state.shards import Flat
 
 
-class Named(NamedTuple):
+class NamedParameter(NamedTuple):
     names: list[str]  # several if it is tied; state is stored under the first
     parameter: torch.Tensor
     flat: Flat | None
 
 
 class ParameterNames:
-    def __init__(self, models: Mapping[Path, Model], loose: Mapping[Path, torch.Tensor]) -> None:
+    def __init__(self, models: Mapping[KeyPath, Model], loose: Mapping[KeyPath, torch.Tensor]) -> None:
         self._parts = {key: parts for model in models.values() for key, parts in model.parts.items()}
         self._loose = {id(tensor): dotted(path) for path, tensor in loose.items()}
-        self._names: dict[Path, dict[int, list[str]]] = {}
+        self._names: dict[KeyPath, dict[int, list[str]]] = {}
         for path, model in models.items():
             names: defaultdict[int, list[str]] = defaultdict(list)
             with model.plain() as module:
@@ -33,13 +33,13 @@ class ParameterNames:
     def has_modules(self) -> bool:
         return bool(self._names)
 
-    def of(self, tensors: Sequence[torch.Tensor]) -> list[list[Named]]:
+    def of(self, tensors: Sequence[torch.Tensor]) -> list[list[NamedParameter]]:
         """The parameters within each of one optimizer's tensors.
 
         Names start with their module's key only if the optimizer spans several modules. A parameter that is nowhere
         in the state is known by its position among such parameters.
         """
-        parts = [self._parts.get(id(tensor)) or [Part(tensor)] for tensor in tensors]
+        parts = [self._parts.get(id(tensor)) or [ParameterPart(tensor)] for tensor in tensors]
         ids = {id(part.parameter) for each in parts for part in each}
         owned = {path: ids & names.keys() for path, names in self._names.items()}
         in_modules = set().union(*owned.values())
@@ -53,4 +53,4 @@ class ParameterNames:
                 return self._names[sole][key]
             return [dotted((*path, name)) for path, names in self._names.items() for name in names.get(key, ())]
 
-        return [[Named(names_of(id(part.parameter)), *part) for part in each] for each in parts]
+        return [[NamedParameter(names_of(id(part.parameter)), *part) for part in each] for each in parts]

@@ -5,25 +5,24 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import xxhash
 
-from sharded_ckpt.adapters.flatten import Union
-from sharded_ckpt.formats.manifest import RANDOM_STREAMS
 from sharded_ckpt.memory import bytes_of, tensor_of
+from sharded_ckpt.ranks.assembly import global_rank
+from sharded_ckpt.state.tree import RANDOM_STREAMS, RankUnion
 
 
 class _Streams:
     def state_dict(self) -> dict[str, Any]:
         # A union, so that the streams are an entry of their own, which a load knows by its key.
-        return Union({RANDOM_STREAMS: {"rank": _rank(), **self._get()}})
+        return RankUnion({RANDOM_STREAMS: {"rank": global_rank(), **self._get()}})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         streams = state[RANDOM_STREAMS]
-        if streams["rank"] == _rank():
+        if streams["rank"] == global_rank():
             self._set(streams)
         else:
-            self._seed(xxhash.xxh32_intdigest(streams["torch"]) ^ _rank())
+            self._seed(xxhash.xxh32_intdigest(streams["torch"]) ^ global_rank())
 
     def _get(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -81,7 +80,3 @@ def _accelerator() -> str:
 def packed(state: torch.Tensor) -> bytes:
     """A generator's state as a plain value, which is never split among ranks. `tensor_of` undoes it."""
     return bytes(bytes_of(state))
-
-
-def _rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeGuard, TypeVar
 
 import torch
 
-from sharded_ckpt.adapters import dtensor, sharded_tensor
-from sharded_ckpt.adapters.shards import Shards, StandIn, require_memory, whole_shards
+from sharded_ckpt.adapters.torch import dtensor, sharded_tensor
+from sharded_ckpt.state.shards import Shards, StandIn, require_memory, whole_shards
 
 T = TypeVar("T")
 

@@ -3,21 +3,25 @@
 import math
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from sharded_ckpt.adapters.tensors import is_dense
+from sharded_ckpt.adapters.load_plan import is_saved_tensor
 from sharded_ckpt.cli import screen
 from sharded_ckpt.cli.screen import Line, Report
-from sharded_ckpt.export.opened import AnyTensor, Opened
-from sharded_ckpt.export.renaming import renamed
-from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.formats.foreign import names
 from sharded_ckpt.loading.aliases import with_aliases
+from sharded_ckpt.loading.opened import OpenCheckpoint, open_in_one_process
 from sharded_ckpt.memory import DTYPE_NAMES
 from sharded_ckpt.options import Options
+from sharded_ckpt.planning.boxes import KeyPath
+from sharded_ckpt.reporting import Progress
+from sharded_ckpt.state.stored import AnyTensor
+from sharded_ckpt.state.tree import is_branch, node_at, walk
 
 _Name = tuple[str, ...]  # as text, since DCP turns a dict's numeric keys into text
 
@@ -56,13 +60,15 @@ def _bits(flat: torch.Tensor) -> torch.Tensor:
 
 
 def report(path_a: str, path_b: str, entries: Sequence[str], rename: Mapping[str, str], options: Options) -> Report:
-    first, second = Opened(path_a, options), Opened(path_b, options)
-    tree_a, tree_b = renamed(first.select(entries), rename), second.select(entries)
+    first, second = open_in_one_process(path_a, options), open_in_one_process(path_b, options)
+    tree_a, tree_b = names.with_prefixes_renamed(first.select(entries), rename), second.select(entries)
     tree_b = with_aliases(tree_b, tree_a) if _is_lightnings(tree_a) != _is_lightnings(tree_b) else tree_b
-    a, b = dict(_leaves(tree_a, ())), dict(_leaves(tree_b, ()))
+    a, b = _leaves(tree_a), _leaves(tree_b)
     common = [name for name in a if name in b]
     paired = [
-        name for name in common if _is_tensor(a[name]) and _is_tensor(b[name]) and _shape(a[name]) == _shape(b[name])
+        name
+        for name in common
+        if is_saved_tensor(a[name]) and is_saved_tensor(b[name]) and _shape(a[name]) == _shape(b[name])
     ]
     gaps = dict(zip(paired, _gaps(first, [a[n] for n in paired], second, [b[n] for n in paired]), strict=True))
     differences = [found for name in common if (found := _difference(name, a[name], b[name], gaps.get(name)))]
@@ -88,33 +94,25 @@ def _is_lightnings(tree: Mapping[Any, Any]) -> bool:
     return "state_dict" in tree and "model" not in tree
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, StoredTensor) or is_dense(value)
-
-
 def _shape(tensor: AnyTensor) -> list[int]:
     return list(tensor.shape)
 
 
-def _leaves(value: Any, name: _Name) -> Iterator[tuple[_Name, Any]]:
-    """A list of numbers or names is one value."""
-    if isinstance(value, Mapping):
-        texts = {key for key in value if isinstance(key, str)}
-        for key, child in value.items():
-            step = f"#{key}" if not isinstance(key, str) and str(key) in texts else str(key)
-            yield from _leaves(child, (*name, step))
-    elif isinstance(value, list | tuple) and not all(isinstance(each, int | float | str | None) for each in value):
-        for index, child in enumerate(value):
-            yield from _leaves(child, (*name, str(index)))
-    else:
-        yield name, value
+def _leaves(tree: Any) -> dict[_Name, Any]:
+    def name_of(path: KeyPath) -> _Name:
+        clashes = (
+            not isinstance(key, str) and node_at(tree, (*path[:n], str(key))) is not None for n, key in enumerate(path)
+        )
+        return tuple(f"#{key}" if clash else str(key) for key, clash in zip(path, clashes, strict=True))
+
+    return {name_of(path): leaf for path, leaf in walk(tree, lambda node: not is_branch(node))}
 
 
-def _gaps(first: Opened, a: Sequence[AnyTensor], second: Opened, b: Sequence[AnyTensor]) -> list[_Gap]:
+def _gaps(first: OpenCheckpoint, a: Sequence[AnyTensor], second: OpenCheckpoint, b: Sequence[AnyTensor]) -> list[_Gap]:
     gaps = [_Gap() for _ in a]
     step = first.options.chunk_bytes // 16  # comparing takes several copies, in up to double precision
-    with screen.progress("Comparing") as meter:
-        for one, other in zip(first.pieces(a, meter), second.pieces(b, lambda done, total: None), strict=True):
+    with closing(Progress(f"compare {first.path}", at_once=True)) as progress:
+        for one, other in zip(first.pieces(a, progress), second.pieces(b), strict=True):
             for x, y in zip(one.data.view(-1).split(step), other.data.view(-1).split(step), strict=True):
                 gaps[one.number].add(x, y)
     return gaps
@@ -127,13 +125,13 @@ def _difference(name: _Name, a: Any, b: Any, gap: _Gap | None) -> Report | None:
             return None
         kind = "values" if a.dtype == b.dtype else "dtype"
         return found | {"kind": kind, "elements": gap.elements, "of": math.prod(a.shape), "max_abs_diff": gap.largest}
-    if _is_tensor(a) or _is_tensor(b):
-        return found | {"kind": "shape" if _is_tensor(a) and _is_tensor(b) else "type"}
+    if is_saved_tensor(a) or is_saved_tensor(b):
+        return found | {"kind": "shape" if is_saved_tensor(a) and is_saved_tensor(b) else "type"}
     return None if _equal(a, b) else found | {"kind": "value"}
 
 
 def _summary(value: Any) -> str:
-    return f"{DTYPE_NAMES[value.dtype]}{_shape(value)}" if _is_tensor(value) else screen.brief(value)
+    return f"{DTYPE_NAMES[value.dtype]}{_shape(value)}" if is_saved_tensor(value) else screen.brief(value)
 
 
 def _equal(a: Any, b: Any) -> bool:

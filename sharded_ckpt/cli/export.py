@@ -1,27 +1,20 @@
-"""`export`: picks the target's writer, and gives it the contents and a safe place to write."""
+"""`export`: picks the format, and has it lay out the checkpoint's contents for the writer."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 
 import torch
 
 from sharded_ckpt.cli import screen
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.export.contents import Contents
-from sharded_ckpt.export.destination import Destination, Output
-from sharded_ckpt.export.opened import Opened
-from sharded_ckpt.notices import size_text
+from sharded_ckpt.formats.contents import Contents
+from sharded_ckpt.formats.registry import FORMATS
+from sharded_ckpt.loading.opened import open_in_one_process
 from sharded_ckpt.options import Options
+from sharded_ckpt.reporting import Progress, size_text
+from sharded_ckpt.saving.export import Export
 
-# Each module has `write`, and `LAYOUT` if it writes a folder. DCP's is slow to import, so only one is.
-_MODULES = {
-    "pt": "torch_file",
-    "ckpt": "lightning_file",
-    "safetensors": "safetensors_file",
-    "hf": "hugging_face",
-    "dcp": "dcp",
-}
+_WRITABLE = sorted(name for name, each in FORMATS.items() if each.lay_out)
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float64": torch.float64}
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
 
@@ -29,7 +22,7 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32"
 def run(
     source: str,
     path: str,
-    target: str,
+    target: str | None,
     entries: Sequence[str],
     dtype: str | None,
     rename: Mapping[str, str],
@@ -39,15 +32,25 @@ def run(
     force: bool,
 ) -> None:
     cast = None if dtype is None else _dtype_named(dtype)
-    module = import_module(f"sharded_ckpt.export.{_MODULES[target]}")
-    write: Callable[[Contents, Output], None] = module.write
-    layout: re.Pattern[str] | None = getattr(module, "LAYOUT", None)
-    destination = Destination(path, options, layout, force=force)
-    opened = Opened(source, options)
-    destination.refuse_to_overwrite([each / name for each in opened.checkpoint.folders for name in opened.source.files])
-    with screen.progress("Exporting") as meter, destination.writing() as output:
-        write(Contents(opened, entries, cast, rename, shard_bytes, meter), output)
-    screen.say([screen.Line(f"Wrote {destination.path} ({target}, {size_text(sum(output.sizes.values()))})")])
+    target = target or _format_of(path)
+    if target not in _WRITABLE or (lay_out := FORMATS[target].lay_out) is None:
+        raise CheckpointError(f"--format takes one of {', '.join(_WRITABLE)}, not {target!r}.")
+    export = Export(path, FORMATS[target], options, force=force)
+    opened = open_in_one_process(source, options)
+    export.refuse_to_overwrite([each / name for each in opened.checkpoint.folders for name in opened.source.files])
+    with closing(Progress(f"export {source}", at_once=True)) as progress:
+        size = export.write(lay_out(Contents(opened, export.name, entries, cast, rename, shard_bytes, progress)))
+    screen.say([screen.Line(f"Wrote {export.path} ({target}, {size_text(size)})")])
+
+
+def _format_of(destination: str) -> str:
+    for name in _WRITABLE:
+        if destination.lower().endswith(FORMATS[name].suffixes):
+            return name
+    raise CheckpointError(
+        f"The name {destination} does not say which format to write. End it in .pt, .ckpt or .safetensors, or "
+        f"pass --format with one of {', '.join(_WRITABLE)}."
+    )
 
 
 def _dtype_named(text: str) -> torch.dtype:

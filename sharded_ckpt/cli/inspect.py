@@ -7,33 +7,35 @@ from typing import Any, NamedTuple
 from sharded_ckpt.cli import screen
 from sharded_ckpt.cli.screen import Line, Report
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.export.opened import Opened, size_of
-from sharded_ckpt.formats import values
 from sharded_ckpt.formats.foreign import names
 from sharded_ckpt.formats.foreign.pickles import Call, Global
-from sharded_ckpt.formats.foreign.source import Broken, Embedded, PerRank
-from sharded_ckpt.formats.manifest import Entry
-from sharded_ckpt.formats.native import NativeSource
-from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.formats.foreign.source import Embedded, ForeignSource, UnreadableEntry
+from sharded_ckpt.formats.native import values
+from sharded_ckpt.formats.native.manifest import Entry
+from sharded_ckpt.formats.native.source import NativeSource
+from sharded_ckpt.loading.opened import open_in_one_process
 from sharded_ckpt.memory import DTYPE_NAMES
-from sharded_ckpt.notices import size_text
 from sharded_ckpt.options import Options
-from sharded_ckpt.planning.writes import Path, dotted
+from sharded_ckpt.planning.boxes import KeyPath, dotted
+from sharded_ckpt.reporting import size_text
+from sharded_ckpt.state.stored import StoredTensor, size_of
+from sharded_ckpt.state.tree import PerRank, contains, is_branch, map_leaves, walk
 
 
 class _Leaf(NamedTuple):
-    path: Path
+    path: KeyPath
     value: StoredTensor | str  # a plain value is described in words
     per_rank: bool
 
 
 def report(path: str, options: Options) -> Report:
-    opened = Opened(path, options)
+    opened = open_in_one_process(path, options)
     source = opened.source
     if isinstance(source, NativeSource):
         leaves = _our_leaves(source)
     else:
-        leaves = _foreign_leaves(names.map_entries(source.contents, names.plainly_named), (), per_rank=False)
+        assert isinstance(source, ForeignSource)
+        leaves = _foreign_leaves(names.map_entries(source.contents, names.plainly_named))
     entries: dict[Any, Report] = {
         key: {"name": str(key), "tensors": 0, "bytes": 0, "value": None, "per_rank": False} for key in source.entries()
     }
@@ -52,8 +54,10 @@ def report(path: str, options: Options) -> Report:
             entry["value"] = value
     return {
         "path": opened.path,
-        "format": opened.kind,
+        "format": source.kind,
         "world_size": source.world_size,
+        "step": source.step,
+        "producer": source.producer,
         "bytes": opened.size,
         "files": [{"name": name, "bytes": facts.size} for name, facts in source.files.items()],
         "entries": list(entries.values()),
@@ -78,7 +82,7 @@ def _described(name: str, tensor: StoredTensor, tied_to: str | None, *, per_rank
 
 def _our_leaves(source: NativeSource) -> Iterator[_Leaf]:
     record = source.manifest
-    numbers: defaultdict[Path, list[int]] = defaultdict(list)
+    numbers: defaultdict[KeyPath, list[int]] = defaultdict(list)
     for number, entry in enumerate(record.entries):
         numbers[entry.path].append(number)
     tensors = {
@@ -105,31 +109,20 @@ def _our_value(entry: Entry) -> str:
         return "(pickled)"
 
 
-def _foreign_leaves(value: Any, path: Path, *, per_rank: bool) -> Iterator[_Leaf]:
-    if isinstance(value, PerRank):
-        lowest = value.values[min(value.values)]
-        yield from _foreign_leaves(lowest, path, per_rank=len(value.values) > 1)
-    elif len(path) == 1 and _is_plain(value):
-        yield _Leaf(path, screen.brief(value), per_rank)
-    elif isinstance(value, Mapping | list | tuple):
-        for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _foreign_leaves(child, (*path, key), per_rank=per_rank)
-    elif isinstance(value, StoredTensor):
-        yield _Leaf(path, value, per_rank)
-    else:
-        yield _Leaf(path, _foreign_value(value), per_rank)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_is_plain, (*value, *value.values())))
-    return (
-        all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str | None)
-    )
+def _foreign_leaves(contents: Mapping[Any, Any]) -> Iterator[_Leaf]:
+    for key, entry in contents.items():
+        differing = dict(walk(entry, lambda node: isinstance(node, PerRank) and len(node.values) > 1, (key,)))
+        entry = map_leaves(entry, lambda leaf: leaf.values[min(leaf.values)] if isinstance(leaf, PerRank) else leaf)
+        if not contains(entry, lambda node: not isinstance(node, dict | list | tuple | int | float | str | None)):
+            yield _Leaf((key,), screen.brief(entry), bool(differing))
+            continue
+        for path, leaf in walk(entry, lambda node: not is_branch(node), (key,)):
+            per_rank = any(path[:length] in differing for length in range(1, len(path) + 1))
+            yield _Leaf(path, leaf if isinstance(leaf, StoredTensor) else _foreign_value(leaf), per_rank)
 
 
 def _foreign_value(value: Any) -> str:
-    if isinstance(value, Broken):
+    if isinstance(value, UnreadableEntry):
         return f"(cannot be read: {screen.in_command_terms(value.reason)})"
     if isinstance(value, Embedded):
         return f"({size_text(size_of(value.data))}, not read)"
@@ -142,6 +135,8 @@ def render(report: Report) -> Iterator[Line]:
     ranks = f"world size {report['world_size']}" if report["world_size"] else "world size not recorded"
     yield Line(report["path"], "bold")
     yield Line(f"{report['format']}, {ranks}, {size_text(report['bytes'])} in {len(report['files'])} file(s)")
+    if report["producer"]:
+        yield Line(f"Saved by {report['producer']}" + ("" if report["step"] is None else f" at step {report['step']}"))
     yield Line("")
     yield from screen.table(("entry", "tensors", "size", "value"), map(_entry_row, report["entries"]), _NUMBERS)
     if report["tensors"]:

@@ -1,6 +1,5 @@
 """The commands' arguments and exit codes. Anything that needs torch is imported once a command runs."""
 
-import enum
 import json
 import signal
 import sys
@@ -26,14 +25,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-class Format(enum.StrEnum):
-    pt = "pt"
-    ckpt = "ckpt"
-    safetensors = "safetensors"
-    hf = "hf"
-    dcp = "dcp"
 
 
 Path = Annotated[str, typer.Argument(metavar="PATH", help="A checkpoint of ours or another tool's.")]
@@ -126,7 +117,9 @@ def diff(
 def export(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint of ours or another tool's.")],
     destination: Annotated[str, typer.Argument(metavar="DEST", help="The file or folder to write.")],
-    target: Annotated[Format | None, typer.Option("--format", help="By default, DEST's suffix decides.")] = None,
+    target: Annotated[
+        str | None, typer.Option("--format", metavar="FORMAT", help="By default, DEST's suffix decides.")
+    ] = None,
     entries: Entries = None,
     dtype: Annotated[
         str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast the weights, such as to bfloat16.")
@@ -152,10 +145,9 @@ def export(
     with _reporting(as_json=False):
         options = _options(storage, budget, trust=trust)
         prefixes, shard_bytes = _pairs("--rename", rename), _size("--max-shard-size", shard_size)
-        chosen = target or _format_of(destination)
         from sharded_ckpt.cli import export as command
 
-        command.run(source, destination, chosen, entries or [], dtype, prefixes, shard_bytes, options, force=force)
+        command.run(source, destination, target, entries or [], dtype, prefixes, shard_bytes, options, force=force)
 
 
 def main() -> None:
@@ -204,14 +196,3 @@ def _pairs(flag: str, given: list[str] | None) -> dict[str, str]:
         example = "net.=model. (or net.= to drop the prefix)" if flag == "--rename" else "anon=true"
         raise CheckpointError(f"{flag} takes two parts joined by '=', such as {example}.")
     return dict(each.split("=", 1) for each in given or ())
-
-
-def _format_of(destination: str) -> Format:
-    by_suffix = {"pt": Format.pt, "pth": Format.pt, "ckpt": Format.ckpt, "safetensors": Format.safetensors}
-    _, dot, suffix = destination.rpartition(".")
-    if not dot or suffix.lower() not in by_suffix:
-        raise CheckpointError(
-            f"The name {destination} does not say which format to write. End it in .pt, .ckpt or .safetensors, or "
-            f"pass --format with one of {', '.join(Format)}."
-        )
-    return by_suffix[suffix.lower()]

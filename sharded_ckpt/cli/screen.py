@@ -5,8 +5,7 @@ import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, NamedTuple
 
 Report = dict[str, Any]
@@ -92,21 +91,6 @@ def note(message: str) -> None:
 
 def error(message: str) -> None:
     say([Line(f"Error: {message}", "red")], stderr=True)
-
-
-@contextmanager
-def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on standard error, if that is a terminal. The block tells it the bytes done and their total."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = (bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn())
-    with bars.Progress(verb, *columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(verb, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _finite(value: Any) -> Any:

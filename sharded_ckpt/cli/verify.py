@@ -1,50 +1,52 @@
 """`verify`: what is damaged, and what there was to check."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 from sharded_ckpt.cli import screen
 from sharded_ckpt.cli.screen import Line, Report
-from sharded_ckpt.errors import Damaged
-from sharded_ckpt.export.opened import Opened
-from sharded_ckpt.formats.native import NativeSource
-from sharded_ckpt.loading.verify import Verdict, examine
+from sharded_ckpt.errors import CheckpointDamagedError, CheckpointUnfinishedError
+from sharded_ckpt.formats.native.source import NativeSource
+from sharded_ckpt.loading.opened import OpenCheckpoint, open_in_one_process
+from sharded_ckpt.loading.verify import VerifyReport, verify_files
 from sharded_ckpt.options import Options
+from sharded_ckpt.reporting import Progress
 
 
 def report(path: str, options: Options) -> Report:
     try:
-        opened = Opened(path, options)
-    except Damaged as error:
-        verdict, kind, checked = Verdict([str(error)]), None, "nothing more, since its index cannot be read"
+        opened = open_in_one_process(path, options)
+    except (CheckpointDamagedError, CheckpointUnfinishedError) as error:
+        found, kind, checked = VerifyReport([str(error)]), None, "nothing more, since its index cannot be read"
     else:
-        with screen.progress("Verifying") as meter:
-            verdict = examine(opened.checkpoint, options, meter)
-        kind, checked = opened.kind, _what_was_checked(opened, verdict)
+        with closing(Progress(f"verify {path}", at_once=True)) as progress:
+            found = verify_files(opened.checkpoint, options, progress)
+        kind, checked = opened.source.kind, _what_was_checked(opened, found)
     return {
         "path": path,
         "format": kind,
-        "ok": not verdict.damage and not verdict.unchecked,
-        "damage": list(map(screen.in_command_terms, verdict.damage)),
-        "unchecked": list(map(screen.in_command_terms, verdict.unchecked)),
+        "ok": not found.damage and not found.unchecked,
+        "damage": list(map(screen.in_command_terms, found.damage)),
+        "unchecked": list(map(screen.in_command_terms, found.unchecked)),
         "checked": checked,
-        "notes": verdict.notes,
-        "files": verdict.files,
-        "tensors": verdict.tensors,
-        "tensors_without_checksum": verdict.without_checksum,
+        "notes": found.notes,
+        "files": found.files,
+        "tensors": found.tensors,
+        "tensors_without_checksum": found.without_checksum,
     }
 
 
-def _what_was_checked(opened: Opened, verdict: Verdict) -> str:
-    structure = f"the size of {verdict.files} file(s), and that {verdict.tensors} tensor(s) are covered"
+def _what_was_checked(opened: OpenCheckpoint, found: VerifyReport) -> str:
+    structure = f"the size of {found.files} file(s), and that {found.tensors} tensor(s) are covered"
     if isinstance(opened.source, NativeSource):
         return f"every checksum, {structure}"
-    if not verdict.without_checksum:
+    if not found.without_checksum:
         return f"each tensor's CRC, {structure}. Plain values outside tensors may have no checksum"
-    with_crc = verdict.tensors - verdict.without_checksum
+    with_crc = found.tensors - found.without_checksum
     crcs = f"the CRC of {with_crc} tensor(s), " if with_crc else ""
     return (
-        f"{crcs}{structure}. This is {opened.kind}, with no checksums for {verdict.without_checksum} tensor(s), so a "
-        "changed value there goes unnoticed"
+        f"{crcs}{structure}. This is {opened.source.kind}, with no checksums for {found.without_checksum} tensor(s), "
+        "so a changed value there goes unnoticed"
     )
 
 

@@ -8,18 +8,17 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import torch
 
-from sharded_ckpt.errors import CheckpointError, explain
-from sharded_ckpt.formats.stored import DataFile, Source
-from sharded_ckpt.memory import Scratch, Target, bits_in, bytes_of, copy_values, view_of
+from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, explain
+from sharded_ckpt.formats.base import DataFile, Source
+from sharded_ckpt.memory import ScratchBuffer, Target, bits_in, bytes_of, copy_values, view_of
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import Box, Shape, row_major_strides, span, split
-from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.ranks.team import AbortedError, Team
 from sharded_ckpt.storage.base import Folder
 
 # A longer stretch of unwanted bytes starts a new request.
@@ -41,11 +40,6 @@ class Request(msgspec.Struct, frozen=True, array_like=True, gc=False):
 Read = tuple[Request, Target]
 
 
-class Failure(NamedTuple):
-    cause: str
-    is_damage: bool  # and not an I/O error, which another rank may be spared even on the same disk
-
-
 class _Segment(msgspec.Struct, gc=False):
     start: int
     stop: int
@@ -54,7 +48,7 @@ class _Segment(msgspec.Struct, gc=False):
     strides: Shape
 
 
-class _OpenFile:
+class _SharedDataFile:
     """Closes once the last job that uses it is done."""
 
     def __init__(self, name: str, file: DataFile) -> None:
@@ -63,15 +57,18 @@ class _OpenFile:
 
 
 class BoxReader:
-    """Failures are collected by file and not raised, since another rank may have a good copy."""
+    """Failures are collected by file and not raised, since another rank may have a good copy.
+
+    One that is not damage is an I/O error, which another rank may be spared even on the same disk.
+    """
 
     def __init__(self, team: Team, source: Source, folder_of: Mapping[str, Folder], options: Options) -> None:
-        self.failures: dict[str, Failure] = {}
+        self.failures: dict[str, CheckpointError] = {}
         self._team = team
         self._source = source
         self._folder_of = folder_of
         self._chunk_bytes = options.chunk_bytes
-        self._last_opened: _OpenFile | None = None
+        self._last_opened: _SharedDataFile | None = None
         self._threads = min(
             max((folder.parallel_reads for folder in folder_of.values()), default=1),
             max(1, options.memory_budget // (16 * 2**20)),
@@ -86,7 +83,7 @@ class BoxReader:
         """Tasks that do these reads between them, each on a thread of its own."""
         jobs, lock = self._jobs(reads), threading.Lock()
 
-        def next_job() -> tuple[_OpenFile, list[_Segment]] | None:
+        def next_job() -> tuple[_SharedDataFile, list[_Segment]] | None:
             with lock:
                 return next(jobs, None)
 
@@ -94,7 +91,7 @@ class BoxReader:
         count = min(self._threads, max(len(reads), -(-size // self._job_bytes)))
         wanted = threading.Event()
 
-        def watched_jobs() -> Iterator[tuple[_OpenFile, list[_Segment]]]:
+        def watched_jobs() -> Iterator[tuple[_SharedDataFile, list[_Segment]]]:
             started, busy = time.monotonic(), time.thread_time()
             for job in iter(next_job, None):
                 yield job
@@ -103,24 +100,26 @@ class BoxReader:
 
         def lead() -> None:
             try:
-                self._work(watched_jobs(), Scratch(), counted=True)
+                self._work(watched_jobs(), ScratchBuffer(), counted=True)
             finally:
                 wanted.set()
 
         def stand_by() -> None:
             wanted.wait()
-            self._work(iter(next_job, None), Scratch(), counted=True)
+            self._work(iter(next_job, None), ScratchBuffer(), counted=True)
 
         # More threads than cores only slow reads from the page cache, so the rest join once storage keeps one waiting.
         leading = min(count, self._threads if self._is_remote else _cores_for_a_rank(self._team.size))
         return [lead] * leading + [stand_by] * (count - leading)
 
-    def read(self, reads: Mapping[str, Sequence[Read]], scratch: Scratch) -> bool:
+    def read(self, reads: Mapping[str, Sequence[Read]], scratch: ScratchBuffer) -> bool:
         """Do these reads on the calling thread, and say whether all succeeded."""
         self._work(self._jobs(reads), scratch, counted=False)  # whoever is sent these bytes counts them
         return self.failures.keys().isdisjoint(reads)
 
-    def _work(self, jobs: Iterator[tuple[_OpenFile, list[_Segment]]], scratch: Scratch, *, counted: bool) -> None:
+    def _work(
+        self, jobs: Iterator[tuple[_SharedDataFile, list[_Segment]]], scratch: ScratchBuffer, *, counted: bool
+    ) -> None:
         with self._team.working(), torch.inference_mode():
             for opened, segments in jobs:
                 if opened.name not in self.failures:
@@ -128,7 +127,7 @@ class BoxReader:
                         self._run(opened.file, segments, scratch)
                 self._team.advance(sum(segment.target.nbytes for segment in segments) if counted else 0)
 
-    def _run(self, file: DataFile, segments: list[_Segment], scratch: Scratch) -> None:
+    def _run(self, file: DataFile, segments: list[_Segment], scratch: ScratchBuffer) -> None:
         window = file.window(segments[0].start, max(map(operator.attrgetter("stop"), segments)))
         for start, stop, target, dtype, strides in map(msgspec.structs.astuple, segments):
             if isinstance(target, memoryview):
@@ -142,13 +141,13 @@ class BoxReader:
                 window.read_into(bytes_of(staged), start)
                 copy_values(target, staged.as_strided(target.shape, strides))
 
-    def _jobs(self, reads: Mapping[str, Sequence[Read]]) -> Iterator[tuple[_OpenFile, list[_Segment]]]:
+    def _jobs(self, reads: Mapping[str, Sequence[Read]]) -> Iterator[tuple[_SharedDataFile, list[_Segment]]]:
         """Runs of segments that lie close together in one file."""
         for name, each in reads.items():
             segments: list[_Segment] = []
             with self._noting_failure(name):
                 if self._last_opened is None or self._last_opened.name != name:
-                    self._last_opened = _OpenFile(name, self._source.open(self._folder_of[name], name))
+                    self._last_opened = _SharedDataFile(name, self._source.open(self._folder_of[name], name))
                 opened = self._last_opened
                 segments = sorted(self._segments(opened.file, each), key=operator.attrgetter("start"))
             job: list[_Segment] = []
@@ -189,10 +188,12 @@ class BoxReader:
     def _noting_failure(self, name: str) -> Iterator[None]:
         try:
             yield
-        except SharedFailure:
+        except AbortedError:
             raise
         except (OSError, CheckpointError) as error:
-            self.failures.setdefault(name, Failure(explain(error), not isinstance(error, OSError)))
+            self.failures.setdefault(
+                name, (CheckpointError if isinstance(error, OSError) else CheckpointDamagedError)(explain(error))
+            )
 
 
 def _cores_for_a_rank(world_size: int) -> int:

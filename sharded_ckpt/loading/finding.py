@@ -6,19 +6,32 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sharded_ckpt.errors import CheckpointError, Damaged, explain, some
-from sharded_ckpt.formats import manifest
-from sharded_ckpt.formats.foreign import detect
-from sharded_ckpt.formats.foreign.spans import Unusable
-from sharded_ckpt.formats.foreign.survey import Survey
-from sharded_ckpt.formats.native import NativeSource
-from sharded_ckpt.formats.stored import Source
-from sharded_ckpt.notices import warn
+from sharded_ckpt.errors import (
+    CheckpointDamagedError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointUnfinishedError,
+    explain,
+    public_class,
+    shared,
+    some,
+)
+from sharded_ckpt.formats.base import Source
+from sharded_ckpt.formats.foreign.finder import FileFinder
+from sharded_ckpt.formats.foreign.spans import UnreadableError
+from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native.folder import Evidence, Status, evidence_in, state_of
+from sharded_ckpt.formats.native.source import NativeSource
+from sharded_ckpt.formats.registry import describe_foreign
 from sharded_ckpt.options import Options
-from sharded_ckpt.ranks.assembly import agree_on_path
-from sharded_ckpt.ranks.team import SharedDamage, SharedFailure, Team
+from sharded_ckpt.ranks.assembly import agree_on_path, may_look
+from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.reporting import warn
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
+
+# A small job holds a checkpoint's files open, so that another job's overwrite cannot take them in mid-load.
+_MAX_HELD_BY_A_RANK, _MAX_HELD_BY_ALL = 256, 1024
 
 
 @dataclass
@@ -27,32 +40,31 @@ class Checkpoint:
     source: Source
     folders: Sequence[Folder]  # where this rank may look for its files
 
+    def release(self) -> None:
+        for folder in self.folders:
+            folder.release()
+
 
 class _Sighting(NamedTuple):
     """What one rank sees at the path."""
 
     save: tuple[int, str] | None = None  # order and ID
-    damage: str = ""
+    error: CheckpointError | None = None  # why its manifest cannot be read
     kind: str = "missing"
-    begun: bool = False
+    evidence: Evidence | None = None  # None if this rank may not look
+
+
+class _Absence(NamedTuple):
+    """Why the path holds no save of ours."""
+
+    error: CheckpointError
+    kind: str | None = None  # "file" or "folder", if it may be another tool's checkpoint
 
 
 class _Choice(NamedTuple):
     saves: list[tuple[int, str]]  # newest first
     holders: list[int]  # of each save's manifest
     everyone_has_it: bool
-
-
-class _Absence(NamedTuple):
-    """Why the path holds no save of ours."""
-
-    problem: str
-    kind: str | None = None  # "file" or "folder", if it may be another tool's checkpoint
-    begun: bool = False
-
-
-def may_look(team: Team, options: Options) -> bool:
-    return team.rank == 0 or options.read_from != "rank0"
 
 
 def find(team: Team, path: PathLike, options: Options) -> Checkpoint:
@@ -64,16 +76,10 @@ def find(team: Team, path: PathLike, options: Options) -> Checkpoint:
         return Checkpoint(agreed, found, folders)
     foreign = None if found.kind is None else _find_foreign(team, agreed, folders, found.kind, options)
     if foreign is None:
-        raise (SharedDamage if found.begun else SharedFailure)(found.problem)
-    if found.begun and team.rank == 0:
+        raise shared(found.error)
+    if not isinstance(found.error, CheckpointNotFoundError) and team.rank == 0:
         warn(f"A save to {agreed} stopped before it was complete, so the other tool's checkpoint there is used.")
     return foreign
-
-
-def find_save(team: Team, path: str, folders: Sequence[Folder]) -> NativeSource | str:
-    """The save at this path, the same on every rank, or the reason why there is none."""
-    found = _find_ours(team, path, folders)
-    return found if isinstance(found, NativeSource) else found.problem
 
 
 def _find_foreign(team: Team, path: str, folders: Sequence[Folder], kind: str, options: Options) -> Checkpoint | None:
@@ -81,24 +87,25 @@ def _find_foreign(team: Team, path: str, folders: Sequence[Folder], kind: str, o
         root, name = path, None
         if kind == "file":
             root, name = posixpath.split(path)
-            folder = folder and folder.parent()
-        source = detect.describe(Survey(team, root, folder, weights_only=options.weights_only), name)
+            if folder := folder and folder.parent():
+                folder.hold([name])
+        source = describe_foreign(FileFinder(team, root, folder, weights_only=options.weights_only), name)
         return None if source is None else Checkpoint(path, source, [folder] if folder else [])
 
     try:
         return attempt(folders[0] if folders else None)
-    except Unusable as error:
-        failure = (SharedDamage if isinstance(error, Damaged) else SharedFailure)(str(error))
+    except UnreadableError as error:
+        failure = shared(error)
     # Nothing marks another tool's files as one save's, so the ranks' own paths are only a last resort.
     if kind == "folder" and team.decide(len(folders) > 1, any):
-        with suppress(Unusable):
+        with suppress(UnreadableError):
             if (checkpoint := attempt(folders[-1] if folders else None)) is not None:
                 return checkpoint
     raise failure
 
 
 def _find_ours(team: Team, path: str, folders: Sequence[Folder]) -> NativeSource | _Absence:
-    source, sighting = _look(folders[0]) if folders else (None, _Sighting())
+    source, sighting = _look(folders[0], team.size) if folders else (None, _Sighting())
     choice = team.decide(sighting, lambda sightings: _choose(path, sightings))
     if isinstance(choice, _Absence):
         return choice
@@ -110,22 +117,24 @@ def _find_ours(team: Team, path: str, folders: Sequence[Folder]) -> NativeSource
         needed = list(source.files) if source is not None and team.rank in choice.holders else None
         present = [name for folder in folders for name in folder.files()]
         holder = team.decide((needed, present), lambda reports: _newest_whole(path, choice.holders, reports))
-    shared = team.decide(source if team.rank == holder else None, lambda sources: sources[holder])
-    assert shared is not None
-    return shared
+    described = team.from_rank(holder, source)
+    assert described is not None
+    return described
 
 
-def _look(folder: Folder) -> tuple[NativeSource | None, _Sighting]:
+def _look(folder: Folder, team_size: int) -> tuple[NativeSource | None, _Sighting]:
     try:
-        data = manifest.read_bytes(folder)
-        if data is None:
-            return None, _Sighting(kind=folder.kind(), begun=any(map(manifest.save_id_of, folder.files())))
-        source = NativeSource(data, folder / manifest.MANIFEST)
-    except manifest.NewerFormat as error:
-        raise SharedFailure(str(error)) from None
+        while (data := manifest.read_bytes(folder)) is not None:
+            source = NativeSource(data, folder / manifest.MANIFEST)
+            save, count = (source.manifest.order, source.manifest.save_id), len(source.files)
+            too_many = count > min(_MAX_HELD_BY_A_RANK, _MAX_HELD_BY_ALL // team_size)
+            if too_many or folder.hold(source.files) or manifest.read_bytes(folder) == data:
+                return source, _Sighting(save)
+        return None, _Sighting(kind=folder.kind(), evidence=evidence_in(folder) & ~Evidence.MANIFEST)
+    except manifest.NewerFormatError as error:
+        raise shared(error) from None
     except (OSError, CheckpointError) as error:
-        return None, _Sighting(damage=explain(error), begun=isinstance(error, Damaged))
-    return source, _Sighting((source.manifest.order, source.manifest.save_id))
+        return None, _Sighting(error=public_class(error)(explain(error)))
 
 
 def _choose(path: str, sightings: list[_Sighting]) -> _Choice | _Absence:
@@ -133,29 +142,38 @@ def _choose(path: str, sightings: list[_Sighting]) -> _Choice | _Absence:
     for rank, sighting in enumerate(sightings):
         if sighting.save is not None:
             holder_of.setdefault(sighting.save, rank)
-    damage = next((f"{each.damage} (Seen from rank {rank}.)" for rank, each in enumerate(sightings) if each.damage), "")
+    errors = (type(each.error)(f"{each.error} (Seen from rank {n}.)") for n, each in enumerate(sightings) if each.error)
+    error = next(errors, None)
     if holder_of:
-        if damage:
-            warn(f"Using another rank's copy of the manifest. {damage}")
+        if error:
+            warn(f"Using another rank's copy of the manifest. {error}")
         saves = sorted(holder_of, reverse=True)
         return _Choice(saves, [holder_of[save] for save in saves], all(each.save == saves[0] for each in sightings))
-    begun = any(each.begun for each in sightings)
-    if damage:
-        return _Absence(damage, begun=begun)
+    if error:
+        return _Absence(error)
     kind = next((each.kind for each in sightings if each.kind != "missing"), None)
-    if begun:
-        problem = (
+    return _Absence(
+        absence_error(path, state_of([each.evidence for each in sightings if each.evidence is not None]), kind), kind
+    )
+
+
+def absence_error(path: str, state: Status, kind: str | None) -> CheckpointError:
+    if state is Status.UNFINISHED:
+        return CheckpointUnfinishedError(
             f"{path} is an incomplete checkpoint: its save stopped before {manifest.MANIFEST} was written. "
             "Resume from an earlier one, which sharded_ckpt.latest(folder) finds."
         )
-    elif kind:
-        problem = (
+    if state is Status.DAMAGED:
+        return CheckpointDamagedError(
+            f"{path} is an incomplete checkpoint: its {manifest.MANIFEST} is missing. Bring back the disk that has it, "
+            "restore it from a copy, or resume from an earlier one, which sharded_ckpt.latest(folder) finds."
+        )
+    if kind:
+        return CheckpointNotFoundError(
             f"{path} is not a checkpoint: it has no {manifest.MANIFEST}, nor the files of another tool that we read. "
             "If it is a folder of checkpoints, pass sharded_ckpt.latest(folder)."
         )
-    else:
-        problem = f"{path} does not exist. Check the path, and that its storage is mounted."
-    return _Absence(problem, kind, begun)
+    return CheckpointNotFoundError(f"{path} does not exist. Check the path, and that its storage is mounted.")
 
 
 def _newest_whole(path: str, holders: list[int], reports: list[tuple[list[str] | None, list[str]]]) -> int:

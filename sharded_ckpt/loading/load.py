@@ -1,4 +1,4 @@
-"""One load: the stored tree, the ranks' joint check of it against the live state, and the filling."""
+"""One load: the stored tree, the ranks' joint check of it against the live state, and the plan."""
 
 import functools
 import time
@@ -6,23 +6,22 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sharded_ckpt.adapters.filling import Filling, Findings
+from sharded_ckpt.adapters.live_state import LiveState
+from sharded_ckpt.adapters.load_plan import Findings, LoadPlan
 from sharded_ckpt.adapters.restore import Restore
-from sharded_ckpt.adapters.state import LiveState
-from sharded_ckpt.errors import count_ranks, name_ranks, some
-from sharded_ckpt.formats.clock import clock
-from sharded_ckpt.formats.manifest import RANDOM_STREAMS
-from sharded_ckpt.formats.native import NativeSource
-from sharded_ckpt.formats.stored import View
+from sharded_ckpt.errors import CheckpointMismatchError, count_ranks, name_ranks, shared, some
+from sharded_ckpt.formats.base import TreeRequest
+from sharded_ckpt.formats.native.source import NativeSource
 from sharded_ckpt.loading.aliases import stored_names, with_aliases
 from sharded_ckpt.loading.finding import Checkpoint, find
 from sharded_ckpt.loading.positional import for_live_state
 from sharded_ckpt.loading.schedule import Schedule, read_whole
 from sharded_ckpt.loading.supplements import Supplemented
 from sharded_ckpt.memory import collector_paused
-from sharded_ckpt.notices import log, size_text, warn
 from sharded_ckpt.options import Options
-from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.reporting import log, size_text, warn
+from sharded_ckpt.state.tree import is_random_state
 from sharded_ckpt.storage.paths import PathLike
 
 _MODIFIED = " Live state has been partly overwritten: do not train on until a load succeeds."
@@ -53,8 +52,6 @@ class Load:
         self._findings = Findings()
         with collector_paused():
             self.checkpoint: Checkpoint = find(team, path, options)
-        if isinstance(self.checkpoint.source, NativeSource):
-            clock.observe(self.checkpoint.source.manifest.order)
 
     def tree(
         self, team: Team, entries: Collection[Any] | None, *, as_saved: bool = True, trusted: bool = False
@@ -65,7 +62,7 @@ class Load:
             self.checkpoint.source = Supplemented(team, self.checkpoint, source)
         whole = functools.partial(read_whole, team, self.checkpoint, self._options)
         wanted = None if entries is None else stored_names(entries)
-        view = View(
+        view = TreeRequest(
             wanted, team.rank, team.size if as_saved else None, self._options.weights_only and not trusted, whole
         )
         with collector_paused():
@@ -77,7 +74,7 @@ class Load:
 
     def _what_ranks_lose(self, tree: Mapping[Any, Any]) -> list[str]:
         source, notes = self.checkpoint.source, []
-        has_streams = any(isinstance(entry, dict) and RANDOM_STREAMS in entry for entry in tree.values())
+        has_streams = any(map(is_random_state, tree.values()))
         resized = source.world_size not in (None, self._world_size)
         if has_streams and resized:
             notes.append(
@@ -96,25 +93,25 @@ class Load:
 
     def into(self, team: Team, state: Mapping[Any, Any]) -> None:
         with collector_paused():
-            live, filling = LiveState(state), Filling(self._options.rename)
+            live, plan = LiveState(state), LoadPlan(self._options.rename)
             tree = with_aliases(self.tree(team, list(state)), state)
-            Restore(live, filling).plan(for_live_state(self.checkpoint.source, tree, live, self._options.rename))
-            self.carry_out(team, filling, strict=self._options.strict)
+            Restore(live, plan).add(for_live_state(self.checkpoint.source, tree, live, self._options.rename))
+            self.carry_out(team, plan, strict=self._options.strict)
 
-    def carry_out(self, team: Team, filling: Filling, *, strict: bool, live: bool = True) -> None:
+    def carry_out(self, team: Team, plan: LoadPlan, *, strict: bool, live: bool = True) -> None:
         """Check on all ranks, and only then change anything."""
-        findings = filling.findings
+        findings = plan.findings
         findings.borrowed += self._borrowed
         self._borrowed = []
         checked = team.decide(findings, lambda each: self._check(each, strict=strict))
-        schedule = Schedule(team, self.checkpoint, self._options, filling.wants)
+        schedule = Schedule(team, self.checkpoint, self._options, plan.wants)
         team.caveat = _MODIFIED if live else ""
-        for action in filling.before:
+        for action in plan.before:
             action()
         schedule.run()
-        for action in filling.after:
+        for action in plan.after:
             action()
-        size = sum(want.target.nbytes for want in filling.wants)
+        size = sum(want.target.nbytes for want in plan.wants)
         notes, size = team.decide(
             (findings.notes, size), lambda each: (_merged(notes for notes, _ in each), sum(size for _, size in each))
         )
@@ -125,7 +122,8 @@ class Load:
         self._findings.borrowed += checked.borrowed
         self._findings.notes += notes
 
-    def report(self, *, speak: bool) -> LoadReport:
+    def finish(self, *, speak: bool) -> LoadReport:
+        self.checkpoint.release()
         findings, path, saved = self._findings, self.checkpoint.path, self.checkpoint.source.world_size
         notes = list(findings.notes)
         if findings.borrowed:
@@ -164,7 +162,7 @@ class Load:
             more = f" There are {len(problems) - 4} more like these." if len(problems) > 4 else ""
             causes.append(f"{' '.join(problems[:4])}{more}{_only_on(ranks, len(reports))}")
         if causes:
-            raise SharedFailure(" ".join([*causes, "Nothing was changed."]))
+            raise shared(CheckpointMismatchError(" ".join([*causes, "Nothing was changed."])))
         return joint
 
     def _mismatch(self, joint: Findings, lacking: list[int]) -> str:

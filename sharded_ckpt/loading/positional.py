@@ -3,7 +3,6 @@
 torch keys an optimizer's state by position, DDP may have left its prefix on the names, and DCP turns keys into text.
 """
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,17 +10,27 @@ from typing import Any
 
 from torch import nn
 
-from sharded_ckpt.adapters.filling import Filling
 from sharded_ckpt.adapters.libraries import is_a
-from sharded_ckpt.adapters.optimizer import access_to, named_groups
-from sharded_ckpt.adapters.optimizer_access import ENGINE_STATE, OptimizerAccess
-from sharded_ckpt.adapters.state import LiveState, children, stateful
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.adapters.live_state import LiveState, stateful
+from sharded_ckpt.adapters.optimizer import named_groups
+from sharded_ckpt.adapters.optimizer_access import OptimizerAccess
+from sharded_ckpt.adapters.registry import access_to
+from sharded_ckpt.errors import CheckpointError, CheckpointMismatchError
+from sharded_ckpt.formats.base import Source
 from sharded_ckpt.formats.foreign import names
 from sharded_ckpt.formats.foreign.source import ForeignSource
-from sharded_ckpt.formats.stored import Source
-from sharded_ckpt.planning.boxes import Shape
-from sharded_ckpt.planning.writes import Path, dotted
+from sharded_ckpt.planning.boxes import Shape, dotted
+from sharded_ckpt.state.stored import is_tensor
+from sharded_ckpt.state.tree import (
+    ENGINE_STATE,
+    contains,
+    is_branch,
+    is_optimizer,
+    node_at,
+    parameter_keys,
+    with_nodes,
+    with_prefix_renamed,
+)
 
 Group = Sequence[tuple[str, Shape]]
 
@@ -30,25 +39,25 @@ _SMALLEST_ADDRESS = 2**24  # old versions of torch keyed a parameter by its id()
 
 
 def for_live_state(source: Source, tree: dict[Any, Any], live: LiveState, rename: Mapping[str, str]) -> dict[Any, Any]:
-    """A stored tree as `Restore.plan` needs it. Ours is so already."""
+    """A stored tree as `Restore.add` needs it. Ours is so already."""
     if not isinstance(source, ForeignSource):
         return tree
     weights = []
     for path, model in live.models.items():
-        if isinstance(stored := _at(tree, path), dict):
+        if isinstance(stored := node_at(tree, path), dict):
             with model.plain() as module:
                 weights.append(_without_prefix(names.plainly_named(stored), _names_in(module), rename))
-            tree = _replaced(tree, path, weights[-1])
+            tree = with_nodes(tree, {path: weights[-1]})
     for path, value in live.objects.items():
-        if path in live.models or (stored := _at(tree, path)) is None:
+        if path in live.models or (stored := node_at(tree, path)) is None:
             continue
         if (access := access_to(value)) is not None:
             try:
-                tree = _replaced(tree, path, optimizer_by_name(stored, access, live, weights, rename))
+                tree = with_nodes(tree, {path: optimizer_by_name(stored, access, live, weights, rename)})
             except CheckpointError as error:
-                raise CheckpointError(f"{dotted(path)}: {error} Nothing was changed.") from None
+                raise type(error)(f"{dotted(path)}: {error} Nothing was changed.") from None
         elif source.flattened:
-            tree = _replaced(tree, path, _unflattened(stored, stateful(value).state_dict()))
+            tree = with_nodes(tree, {path: _unflattened(stored, stateful(value).state_dict())})
     return tree
 
 
@@ -63,11 +72,11 @@ def optimizer_by_name(
 
     `weights` are the checkpoint's modules as they are stored, and `rename` is the option that the load will apply.
     """
-    if not names.is_optimizer(stored):
+    if not is_optimizer(stored):
         return stored
     rename = rename or {}
     stored = _with_scheduler_class(names.plainly_named(stored), live)
-    if not names.is_positional(stored) and not _all_prefixed(names.keys_of(stored)):
+    if not names.is_positional(stored) and not _all_prefixed(parameter_keys(stored)):
         return stored
     access = live.through_wrapper(access)
     sole_weights = weights[0] if len(weights) == 1 else {}
@@ -75,7 +84,7 @@ def optimizer_by_name(
         if (by_weights := names.names_from_weights(stored, sole_weights)) is None:
             raise _unsettled("torchrec's order follows its sharding plan, and the stored weights leave a choice")
         return names.with_names(stored, by_weights)
-    groups = _given_order(access, live, names.keys_of(stored))
+    groups = _given_order(access, live, parameter_keys(stored))
     if not names.is_positional(stored):
         return _without_prefix(stored, [name for group in groups for name, _ in group], rename)
     groups = [[(_before_rename(name, rename), shape) for name, shape in group] for group in groups]
@@ -120,15 +129,15 @@ def _match(stored: Mapping[str, Any], saved: Mapping[str, Any], group: Group) ->
 def _difference(stored: Mapping[str, Any], live_groups: Sequence[Group]) -> str:
     sizes = [len(group["params"]) for group in stored["param_groups"]]
     if sizes == list(map(len, live_groups)):
-        for key, (name, shape) in zip(names.keys_of(stored), (each for g in live_groups for each in g), strict=True):
+        for key, (name, shape) in zip(parameter_keys(stored), (each for g in live_groups for each in g), strict=True):
             if not names.fits(state := names.state_at(stored, key), shape):
-                shapes = {field: list(value.shape) for field, value in state.items() if names.is_tensor(value)}
+                shapes = {field: list(value.shape) for field, value in state.items() if is_tensor(value)}
                 return f"position {key} holds {shapes}, where the live optimizer has {name} with shape {list(shape)}"
     return f"its groups have {sizes} parameters, and the live ones {list(map(len, live_groups))}"
 
 
 def _unsettled(cause: str) -> CheckpointError:
-    return CheckpointError(
+    return CheckpointMismatchError(
         f"the stored optimizer state is keyed by position, and cannot be matched to names: {cause}. Give the optimizer "
         "the same parameters, groups and order as when it was saved, or leave it out of the load."
     )
@@ -190,7 +199,7 @@ def _engine_in(live: LiveState) -> Any:
 
 def _with_scheduler_class(stored: Any, live: LiveState) -> Any:
     """DeepSpeed does not record its scheduler's class, so a live one with the same fields is taken to be of it."""
-    saved = _at(stored, (ENGINE_STATE, "lr_scheduler"))
+    saved = node_at(stored, (ENGINE_STATE, "lr_scheduler"))
     if not isinstance(saved, dict) or saved.get("class") is not None:
         return stored
     scheduler: Any = getattr(_engine_in(live), "lr_scheduler", None)
@@ -199,7 +208,7 @@ def _with_scheduler_class(stored: Any, live: LiveState) -> Any:
         for state in (saved["state"], scheduler.state_dict() if hasattr(scheduler, "state_dict") else {})
     ]
     kind = type(scheduler).__name__ if fields[0] == fields[1] else "scheduler with other fields"
-    return _replaced(stored, (ENGINE_STATE, "lr_scheduler"), {**saved, "class": kind})
+    return with_nodes(stored, {(ENGINE_STATE, "lr_scheduler"): {**saved, "class": kind}})
 
 
 def _names_in(module: nn.Module) -> list[str]:
@@ -212,18 +221,20 @@ def _all_prefixed(keys: Sequence[Any]) -> bool:
 
 def _without_prefix(stored: Any, live_names: Sequence[str], rename: Mapping[str, str]) -> Any:
     """`module.` is DDP's, and not a submodule of the user's, if it starts every name and the live names have none."""
-    keys = names.keys_of(stored) if names.is_optimizer(stored) else list(stored)
+    keys = parameter_keys(stored) if is_optimizer(stored) else list(stored)
     if not _all_prefixed(keys) or any(prefix.startswith(_DDP_PREFIX[:-1]) for prefix in rename):
         return stored
-    renamed, live = Filling(rename).renamed, set(live_names)
-    kept, cut = ({renamed(key.removeprefix(prefix)) for key in keys} & live for prefix in ("", _DDP_PREFIX))
+    live = set(live_names)
+    kept, cut = (
+        {with_prefix_renamed(key.removeprefix(each), rename) for key in keys} & live for each in ("", _DDP_PREFIX)
+    )
     return names.respelled(stored, lambda name: name.removeprefix(_DDP_PREFIX)) if len(cut) > len(kept) else stored
 
 
 def _before_rename(name: str, rename: Mapping[str, str]) -> str:
     """The stored spelling that `rename` turns into this live name."""
     spellings = [stored + name.removeprefix(live) for stored, live in rename.items() if name.startswith(live)]
-    return next((each for each in spellings if Filling(rename).renamed(each) == name), name)
+    return next((each for each in spellings if with_prefix_renamed(each, rename) == name), name)
 
 
 def _unflattened(stored: Any, live: Any) -> Any:
@@ -240,19 +251,5 @@ def _unflattened(stored: Any, live: Any) -> Any:
 
 
 def _is_hollow(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_hollow, value.values()))
-    return isinstance(value, list) and bool(value) and all(map(_is_hollow, value))
-
-
-def _at(tree: Any, path: Path) -> Any:
-    return functools.reduce(lambda node, key: dict(children(node) or ()).get(key), path, tree)
-
-
-def _replaced(tree: Any, path: Path, value: Any) -> Any:
-    if not path:
-        return value
-    child = _replaced(tree[path[0]], path[1:], value)
-    if isinstance(tree, dict):
-        return {**tree, path[0]: child}
-    return [child if index == path[0] else each for index, each in enumerate(tree)]
+    """Whether it holds nothing but empty dicts."""
+    return not contains(value, lambda node: not isinstance(node, dict) and not (type(node) is list and is_branch(node)))

@@ -13,16 +13,18 @@ import msgspec
 import torch
 import xxhash
 
-from sharded_ckpt.errors import CheckpointError, explain, some
-from sharded_ckpt.formats.stored import FileFacts, StoredTensor, Want
+from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, explain, shared, some
+from sharded_ckpt.formats.base import FileFacts
 from sharded_ckpt.loading import streams
-from sharded_ckpt.loading.box_reader import BoxReader, Failure, Read, Request
+from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
 from sharded_ckpt.loading.finding import Checkpoint
 from sharded_ckpt.memory import as_target, synchronize, view_of
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import whole
 from sharded_ckpt.planning.reads import Overlap, Stream, choose_servers, overlaps, plan_streams
-from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.ranks.store_team import StoreTeam
+from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.state.stored import StoredTensor, Want
 from sharded_ckpt.storage.base import Folder
 
 # On a shared disk every host sees the same damaged file, and asking a thousand of them would not mend it.
@@ -35,9 +37,9 @@ class _Pending(msgspec.Struct, gc=False):
     read: Read
 
 
-class _Offer(NamedTuple):
+class _VisibleFiles(NamedTuple):
     files: dict[str, bool]  # with whether a read of it has failed on this rank's disk
-    flaws: dict[str, str]  # files that are there but unusable
+    flaws: dict[str, CheckpointError]  # files that are there but unusable
 
 
 class Schedule:
@@ -51,7 +53,7 @@ class Schedule:
         self._pending = plan_reads(checkpoint.path, wants)
         self._folder_of: dict[str, Folder] = {}
         self._looked_for: set[str] = set()
-        self._flaws: dict[str, str] = {}
+        self._flaws: dict[str, CheckpointError] = {}
         self._doubted: set[str] = set()
         self._assign()
 
@@ -60,7 +62,7 @@ class Schedule:
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             failures, unfinished = self._attempt()
             verdict = self._team.decide(
-                [(name, self._folder_of[name].identity(), *failure) for name, failure in failures.items()],
+                [(name, self._folder_of[name].identity(), failure) for name, failure in failures.items()],
                 lambda reports: [(rank, *failure) for rank, each in enumerate(reports) for failure in each],
             )
             if not verdict:
@@ -68,17 +70,17 @@ class Schedule:
                 return
             self._note(verdict)
             if attempt == _MAX_ATTEMPTS:
-                raise SharedFailure(self._flaws[verdict[0][1]])
+                raise shared(self._flaws[verdict[0][1]])
             self._pending = {name: reads for name, reads in self._pending.items() if name in unfinished}
             self._assign()
 
-    def _note(self, failures: list[tuple[int, str, str, str, bool]]) -> None:
+    def _note(self, failures: list[tuple[int, str, str, CheckpointError]]) -> None:
         own_disk = functools.cache(lambda folder: folder.identity())
-        for rank, name, disk, cause, is_damage in failures:
-            self._flaws.setdefault(name, f"{cause} (Read by rank {rank}.)")
+        for rank, name, disk, error in failures:
+            self._flaws.setdefault(name, type(error)(f"{error} (Read by rank {rank}.)"))
             if name in self._folder_of and (rank == self._team.rank or own_disk(self._folder_of[name]) == disk):
                 self._doubted.add(name)
-                if is_damage or rank == self._team.rank:
+                if isinstance(error, CheckpointDamagedError) or rank == self._team.rank:
                     del self._folder_of[name]
 
     def _assign(self) -> None:
@@ -90,7 +92,7 @@ class Schedule:
         if sought:
             self._look_for(self._listed(sought))
             flaws = {name: self._flaws[name] for name in sought if name in self._flaws}
-            offer = _Offer({name: name in self._doubted for name in sought if name in self._folder_of}, flaws)
+            offer = _VisibleFiles({name: name in self._doubted for name in sought if name in self._folder_of}, flaws)
             self._servers = self._team.decide(offer, functools.partial(self._choose, sought))
 
     def _listed(self, names: list[str]) -> list[str]:
@@ -108,20 +110,20 @@ class Schedule:
                 try:
                     size = folder.size(name)
                 except OSError as error:
-                    self._flaws.setdefault(name, explain(error))
+                    self._flaws.setdefault(name, CheckpointError(explain(error)))
                     continue
                 if size is not None and expected in (None, size):
                     self._folder_of[name] = folder
                     break
                 if size is not None:
-                    self._flaws[name] = (
+                    self._flaws[name] = CheckpointDamagedError(
                         f"{folder / name} has {size} bytes, not {expected}: it is truncated or was replaced. "
                         "Restore it from a copy, or use an earlier checkpoint."
                     )
             self._looked_for.add(name)
             self._team.advance()
 
-    def _choose(self, sought: list[str], offers: list[_Offer]) -> dict[str, int]:
+    def _choose(self, sought: list[str], offers: list[_VisibleFiles]) -> dict[str, int]:
         holders: defaultdict[str, list[int]] = defaultdict(list)
         for rank, offer in enumerate(offers):
             for name in offer.files:
@@ -135,10 +137,11 @@ class Schedule:
         flaws = {name: flaw for offer in reversed(offers) for name, flaw in offer.flaws.items()}
         causes = [flaws[name] for name in lost if name in flaws][:3]
         if absent := [name for name in lost if name not in flaws]:
-            causes.append(missing_files(self._checkpoint, absent))
-        raise SharedFailure(" ".join(causes))
+            causes.append(_missing_files(self._checkpoint, absent))
+        is_damage = any(isinstance(each, CheckpointDamagedError) for each in causes)
+        raise shared((CheckpointDamagedError if is_damage else CheckpointError)(" ".join(map(str, causes))))
 
-    def _attempt(self) -> tuple[dict[str, Failure], set[str]]:
+    def _attempt(self) -> tuple[dict[str, CheckpointError], set[str]]:
         """Returns the files that this rank failed to read, and those of which it still lacks some part."""
         team = self._team
         local_reader, server_reader = (
@@ -151,6 +154,7 @@ class Schedule:
         tasks = local_reader.tasks(local)
         not_received: set[str] = set()
         if self._servers:
+            assert isinstance(team, StoreTeam)
             asked = self._remote_messages()
             name, mine = team.scatter(list(asked), _name_streams)
             incoming = [(each, asked[each.server, each.digest]) for each in mine if team.rank in each.clients]
@@ -186,10 +190,10 @@ def read_whole(
     return tensors
 
 
-def missing_files(checkpoint: Checkpoint, names: Sequence[str]) -> str:
+def _missing_files(checkpoint: Checkpoint, names: Sequence[str]) -> CheckpointError:
     origins = {name: checkpoint.source.files.get(name, FileFacts()).origin for name in names}
     listed = some(f"{name} (written by {origin})" if origin else name for name, origin in origins.items())
-    return (
+    return CheckpointDamagedError(
         f"no rank can see {len(names)} of the files of {checkpoint.path}: {listed}. Bring back the disk that has them, "
         "copy them to any rank's folder, or use an earlier checkpoint. On node-local disks, save with replicas=2."
     )
@@ -207,7 +211,7 @@ def plan_reads(path: str, wants: Sequence[Want]) -> dict[str, list[_Pending]]:
     for stored, box, tensor in wants:
         key = (id(stored.boxes), box)
         if (found := planned.get(key) or planned.setdefault(key, overlaps(stored.boxes, box))) is None:
-            raise CheckpointError(
+            raise CheckpointDamagedError(
                 f"the stored pieces of {stored.name} overlap or leave a gap, so {path} is damaged or was saved by only "
                 "some ranks. Use another checkpoint."
             )

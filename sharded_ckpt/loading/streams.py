@@ -11,10 +11,11 @@ import msgspec
 import torch
 
 from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
-from sharded_ckpt.memory import Scratch, Target, bits_in, bytes_of, copy_values, view_of
+from sharded_ckpt.memory import ScratchBuffer, Target, bits_in, bytes_of, copy_values, view_of
 from sharded_ckpt.planning.boxes import row_major_strides, split
 from sharded_ckpt.planning.reads import Stream
 from sharded_ckpt.ranks.link import Link
+from sharded_ckpt.ranks.store_team import StoreTeam
 from sharded_ckpt.ranks.team import Team
 
 # A message is a header, whose first byte says whether the server could read the rest, and then aligned boxes.
@@ -41,7 +42,7 @@ def _cut(request: Request, target: Target, limit: int) -> Iterator[Read]:
         yield msgspec.structs.replace(request, part=box), view_of(target, box.relative_to(part))
 
 
-def ask(team: Team, stream: Stream, name: str, messages: list[list[Read]]) -> None:
+def ask(team: StoreTeam, stream: Stream, name: str, messages: list[list[Read]]) -> None:
     """Tell the server what the stream's clients want. They all want the same, so the first speaks for them."""
     if stream.clients[0] == team.rank:
         team.post(f"{name}/{stream.number}", requests_of(messages))
@@ -51,8 +52,8 @@ def requests_of(messages: list[list[Read]]) -> list[list[Request]]:
     return [[request for request, _ in message] for message in messages]
 
 
-def serve(team: Team, streams: Sequence[Stream], name: str, reader: BoxReader) -> None:
-    buffers, scratch = (Scratch(), Scratch()), Scratch()
+def serve(team: StoreTeam, streams: Sequence[Stream], name: str, reader: BoxReader) -> None:
+    buffers, scratch = (ScratchBuffer(), ScratchBuffer()), ScratchBuffer()
     for stream in streams:
         messages = cast(list[list[Request]], team.receive(f"{name}/{stream.number}"))
         with closing(Link(team, f"{name}/{stream.number}/serve", team.rank, stream.clients[0])) as link:
@@ -75,7 +76,7 @@ def serve(team: Team, streams: Sequence[Stream], name: str, reader: BoxReader) -
 def receive(team: Team, streams: Sequence[tuple[Stream, list[list[Read]]]], name: str) -> set[str]:
     """Receive, pass on and unpack. Returns the files that did not arrive whole."""
     failed: set[str] = set()
-    buffers = Scratch(), Scratch()
+    buffers = ScratchBuffer(), ScratchBuffer()
     for stream, messages in streams:
         with ExitStack() as links, torch.inference_mode():
 
@@ -101,7 +102,7 @@ def receive(team: Team, streams: Sequence[tuple[Stream, list[list[Read]]]], name
 
 
 def _arrivals(
-    link: Link, messages: list[list[Read]], buffers: tuple[Scratch, Scratch]
+    link: Link, messages: list[list[Read]], buffers: tuple[ScratchBuffer, ScratchBuffer]
 ) -> Iterator[tuple[list[Read], torch.Tensor]]:
     """Each message, while the next is already on its way into the other buffer."""
 

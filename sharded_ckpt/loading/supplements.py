@@ -4,10 +4,7 @@ Each other rank's are a small checkpoint in a subfolder, named by the stamp in t
 """
 
 import dataclasses
-import functools
-import re
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,25 +12,18 @@ import msgspec
 import torch
 
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.formats import manifest
-from sharded_ckpt.formats.native import NativeSource
-from sharded_ckpt.formats.stored import DataFile, ReadWhole, Source, StoredTensor, View, map_leaves
+from sharded_ckpt.formats.base import DataFile, Source, TreeRequest
+from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native.file_names import supplement_name
+from sharded_ckpt.formats.native.source import NativeSource
 from sharded_ckpt.loading.finding import Checkpoint
 from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.state.stored import StoredTensor, map_stored
+from sharded_ckpt.state.tree import is_module, is_random_state, map_tree, node_at, walk, with_nodes
 from sharded_ckpt.storage.base import Folder
 
 # Stands in a supplement for a large tensor that proved equal to rank 0's.
 SAME_AS_RANK_0 = "__same_as_rank_0__"
-
-_NAME = re.compile(r"sharded-[0-9a-f]{16}-rank-[0-9]+")
-
-
-def supplement_name(stamp: str, rank: int) -> str:
-    return f"sharded-{stamp}-rank-{rank}"
-
-
-def is_supplement(name: str) -> bool:
-    return _NAME.fullmatch(name) is not None
 
 
 class Supplemented(Source):
@@ -41,7 +31,7 @@ class Supplemented(Source):
 
     def __init__(self, team: Team, checkpoint: Checkpoint, main: NativeSource) -> None:
         assert main.manifest.stamp is not None
-        self.world_size = main.world_size
+        self.kind, self.world_size = main.kind, main.world_size
         self._main = main
         self._own = supplement_name(main.manifest.stamp, team.rank) if 0 < team.rank < main.world_size else None
         self._parts = _read_manifests(checkpoint.folders, [self._own] if self._own else [])
@@ -61,48 +51,40 @@ class Supplemented(Source):
     def entries(self) -> list[Any]:
         return self._main.entries()
 
+    def inventory(self) -> tuple[list[StoredTensor], list[CheckpointError]]:
+        return self._main.inventory()
+
     def open(self, folder: Folder, name: str) -> DataFile:
         subfolder, _, file = name.rpartition("/")
         return (
             self._parts[subfolder].open(folder.child(subfolder), file) if subfolder else self._main.open(folder, name)
         )
 
-    def tree(self, view: View) -> dict[Any, Any]:
+    def tree(self, view: TreeRequest) -> dict[Any, Any]:
         tree = self._main.tree(view)
         if view.world_size is None:
             return tree
         for key, value in self._own_tree(view).items():
-            is_random = isinstance(value, dict) and manifest.RANDOM_STREAMS in value
-            if view.world_size == self.world_size or is_random:
+            if view.world_size == self.world_size or is_random_state(value):
                 tree[key] = _overlay(tree.get(key), value)
         return tree
 
-    def _own_tree(self, view: View) -> dict[Any, Any]:
-        @functools.cache
+    def _own_tree(self, view: TreeRequest) -> dict[Any, Any]:
+        has_read = False
+
         def within(leaf: StoredTensor) -> StoredTensor:
             return msgspec.structs.replace(leaf, files=[f"{self._own}/{file}" for file in leaf.files], per_rank=True)
 
-        def moved(leaf: Any) -> Any:
-            return within(leaf) if isinstance(leaf, StoredTensor) else leaf
+        def read_whole(stored: Sequence[StoredTensor]) -> list[torch.Tensor]:
+            nonlocal has_read
+            has_read = True
+            return view.read_whole(list(map(within, stored)))
 
-        once = _Once(view.read_whole, within)
-        own = dataclasses.replace(view, rank=0, world_size=1, read_whole=once)
-        tree: dict[Any, Any] = map_leaves(self._parts[self._own].tree(own), moved) if self._own in self._parts else {}
-        if not once.called:
-            once([])
+        own = dataclasses.replace(view, rank=0, world_size=1, read_whole=read_whole)
+        tree: dict[Any, Any] = map_stored(self._parts[self._own].tree(own), within) if self._own in self._parts else {}
+        if not has_read:
+            read_whole([])  # reading takes every rank, also one whose supplement has nothing to read
         return tree
-
-
-class _Once:
-    """Reading values takes every rank, also one whose supplement has none to read."""
-
-    def __init__(self, read_whole: ReadWhole, convert: Callable[[StoredTensor], StoredTensor]) -> None:
-        self.called = False
-        self._read_whole, self._convert = read_whole, convert
-
-    def __call__(self, stored: Sequence[StoredTensor]) -> list[torch.Tensor]:
-        self.called = True
-        return self._read_whole([self._convert(each) for each in stored])
 
 
 def _read_manifests(folders: Sequence[Folder], names: Sequence[str]) -> dict[str, NativeSource]:
@@ -122,14 +104,11 @@ def _first_to_offer(offers: list[list[str]]) -> list[list[str]]:
 
 
 def _overlay(main: Any, own: Any) -> Any:
-    if isinstance(own, str) and own == SAME_AS_RANK_0:
-        return main
-    if type(own) in (list, tuple):
-        theirs = dict(enumerate(main)) if type(main) in (list, tuple) else {}
-        return type(own)(_overlay(theirs.get(index), child) for index, child in enumerate(own))
-    if type(own) not in (dict, OrderedDict) or not isinstance(main, dict):
-        return own
-    children = {key: _overlay(main.get(key), child) for key, child in own.items()}
-    merged = main if hasattr(main, "_metadata") else own  # of a module, a supplement holds only the buffers
-    merged.update(children)
-    return merged
+    own = map_tree(
+        own, lambda path, leaf: node_at(main, path) if type(leaf) is str and leaf == SAME_AS_RANK_0 else leaf
+    )
+    for path, weights in walk(main, is_module):
+        if isinstance(buffers := node_at(own, path), dict):  # of a module, a supplement may hold only the buffers
+            weights.update(buffers)
+            own = with_nodes(own, {path: weights})
+    return own

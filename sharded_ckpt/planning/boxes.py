@@ -8,6 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
+KeyPath = tuple[str | int, ...]  # the keys that lead to a place in the state, which name the tensor there
 
 # `tiles` visits 2**n corners of each box; no real layout cuts a tensor along more dimensions.
 MAX_CUT_DIMENSIONS = 8
@@ -117,3 +118,7 @@ def flat_range_boxes(shape: Shape, start: int, stop: int) -> list[Box]:
 
 def _with(values: Shape, dim: int, value: int) -> Shape:
     return (*values[:dim], value, *values[dim + 1 :])
+
+
+def dotted(path: Sequence[object]) -> str:
+    return ".".join(map(str, path))

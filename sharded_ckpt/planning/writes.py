@@ -14,10 +14,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from sharded_ckpt.errors import CheckpointError, name_ranks
-from sharded_ckpt.planning.boxes import Box, Shape, tiles, whole
+from sharded_ckpt.errors import CheckpointMismatchError, name_ranks, rank_ranges
+from sharded_ckpt.planning.boxes import Box, KeyPath, Shape, dotted, tiles, whole
 
-Path = tuple[str | int, ...]
 RankRanges = tuple[tuple[int, int], ...]
 
 # Every rank reads back every file that holds replicated tensors, so past this many, more writers only slow a load.
@@ -27,7 +26,7 @@ MAX_REPLICA_WRITERS = 32
 class Node(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One place in the state's tree. Ranks that describe a place with equal nodes share one entry."""
 
-    path: Path
+    path: KeyPath
     kind: str
     dtype: str | None = None
     shape: Shape | None = None
@@ -35,7 +34,7 @@ class Node(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 # For each replicated tensor: how many ranks could write it, and which of them does.
-Turns = Mapping[Node, tuple[int, int]]
+ReplicaWriters = Mapping[Node, tuple[int, int]]
 
 
 class Holding(NamedTuple):
@@ -86,15 +85,11 @@ class _Candidate(NamedTuple):
     holders: dict[tuple[Box, ...], list[int]]
 
 
-def dotted(path: Sequence[object]) -> str:
-    return ".".join(map(str, path))
-
-
 class Planner:
     """Plans saves of one layout. It reuses its plan while the disks and the ranks whose contents agree are the same."""
 
     def __init__(
-        self, inventories: Sequence[Inventory], sections: Mapping[Hashable, Sequence[Node]], earlier: Turns
+        self, inventories: Sequence[Inventory], sections: Mapping[Hashable, Sequence[Node]], earlier: ReplicaWriters
     ) -> None:
         """A replicated tensor keeps the writer that it had `earlier`, so that its file can be shared."""
         index: dict[Node, int] = {}
@@ -185,7 +180,7 @@ class _Layouts:
     def _candidates(self, node: Node, held: NDArray[np.int32], labels: NDArray[np.intp] | None) -> list[_Candidate]:
         """The different values that the ranks hold under this node."""
         if node.shape is None:
-            return [_Candidate(_ranges(np.flatnonzero(held != _ABSENT).tolist()), {})]
+            return [_Candidate(rank_ranges(np.flatnonzero(held != _ABSENT).tolist()), {})]
         groups: defaultdict[Hashable, dict[int, tuple[Box, ...]]] = defaultdict(dict)
         if (held == NO_BOXES).any():
             groups[None] = {}
@@ -203,19 +198,19 @@ class _Layouts:
             for rank in sorted(members):
                 holders[members[rank]].append(rank)
             if not tiles([box for boxes in holders for box in boxes], whole(node.shape)):
-                raise CheckpointError(
+                raise CheckpointMismatchError(
                     f"The shards of {dotted(node.path)} on {name_ranks(members or range(len(held)))} do not add up to "
                     f"its shape {list(node.shape)}. Every rank that holds part of it must take part in the save, with "
                     "the same name, dtype and global shape."
                 )
-            ranks = ((0, len(held)),) if signature is None else _ranges(sorted(members))
+            ranks = ((0, len(held)),) if signature is None else rank_ranges(sorted(members))
             preferred = {boxes: [r for r in each if r in self._home] or each for boxes, each in holders.items()}
             found.append(_Candidate(ranks, {boxes: each for boxes, each in preferred.items() if boxes}))
         return found
 
 
 def _version(candidate: _Candidate, turn: int, replicas: int) -> Version:
-    # Turns are spread over all the holders, so that the writers sit on different nodes.
+    # ReplicaWriters are spread over all the holders, so that the writers sit on different nodes.
     return Version(
         candidate.ranks,
         tuple(
@@ -228,11 +223,3 @@ def _labels(fingerprints: NDArray[np.uint64]) -> NDArray[np.intp]:
     """Name each rank's content by the first rank that has it, which is the same for entries that vary alike."""
     _, first, inverse = np.unique(fingerprints, return_index=True, return_inverse=True)
     return first[inverse]
-
-
-def _ranges(ranks: Sequence[int]) -> RankRanges:
-    ranges: list[tuple[int, int]] = []
-    for rank in ranks:
-        start = ranges.pop()[0] if ranges and ranges[-1][1] == rank else rank
-        ranges.append((start, rank + 1))
-    return tuple(ranges)

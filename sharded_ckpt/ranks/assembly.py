@@ -1,62 +1,68 @@
 """Start an operation: check its arguments, and form the team that carries it out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch.distributed as dist
 
-from sharded_ckpt.errors import CheckpointError, name_ranks
-from sharded_ckpt.notices import warn
-from sharded_ckpt.options import Options, parse_options
-from sharded_ckpt.ranks import in_flight
+from sharded_ckpt.errors import CheckpointError, name_ranks, public_class
+from sharded_ckpt.options import THIS_RANK_ONLY, Given, Options, parse_options
 from sharded_ckpt.ranks.store_team import StoreTeam
 from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.reporting import warn
 from sharded_ckpt.storage.paths import PathLike, as_text
 
 
-def assemble(action: str, given: Mapping[str, Any], *, alone: bool = False) -> tuple[Team, Options]:
-    """Begin an operation, once any background save has ended.
-
-    That save's error and a bad option both go through the team, since perhaps only one rank has them.
-    """
-    # The exception is the group: without it there is no telling who the others are.
+def group_of(given: Given) -> dist.ProcessGroup | None:
+    """The ranks that take part; None if this rank is alone."""
     group = parse_options({"process_group": given.get("process_group")}).process_group
+    group = group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
+    return None if group in (None, THIS_RANK_ONLY) or group.size() == 1 else group
+
+
+def global_rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def form_team(action: str, given: Given) -> Team:
     timeout = Options.timeout
-    with suppress(CheckpointError):
+    with suppress(CheckpointError):  # `begin` reports it
         timeout = parse_options({"timeout": given.get("timeout")}).timeout
-    earlier = in_flight.collect()
-    distributed = dist.is_available() and dist.is_initialized()
-    group = group or (dist.group.WORLD if distributed else None)
-    if alone or group is None or group.size() == 1:
-        team = Team(action, (dist.get_rank() if distributed else 0,), timeout)
-    else:
-        team = StoreTeam(action, group, timeout)
+    if (group := group_of(given)) is None:
+        return Team(action, (global_rank(),), timeout)
+    return StoreTeam(action, group, timeout)
+
+
+def begin(team: Team, given: Given, earlier: CheckpointError | None) -> Options:
+    """Perhaps only one rank has a bad option or an `earlier` save's error, so both are raised through the team."""
     with team.guarded():
         team.begin()
         if earlier is not None:
-            raise CheckpointError(f"an earlier background save failed. {earlier}") from earlier
-        return team, parse_options(given)
+            raise public_class(earlier)(f"an earlier background save failed. {earlier}") from earlier
+        return parse_options(given)
 
 
 @contextmanager
-def together(action: str, given: Mapping[str, Any], *, alone: bool = False) -> Iterator[tuple[Team, Options]]:
+def together(team: Team, given: Given, earlier: CheckpointError | None = None) -> Iterator[Options]:
     """Run a block on every rank. It succeeds on all of them, or raises the same error on all of them."""
-    team, options = assemble(action, given, alone=alone)
+    options = begin(team, given, earlier)
     with team.guarded():
-        yield team, options
+        yield options
         team.finish()
 
 
+def path_of_rank_0(paths: list[str]) -> str:
+    if others := {rank: each for rank, each in enumerate(paths) if each != paths[0]}:
+        warn(
+            f"{name_ranks(others)} passed another path than rank 0, such as {next(iter(others.values()))}. "
+            f"Using rank 0's: {paths[0]}"
+        )
+    return paths[0]
+
+
 def agree_on_path(team: Team, path: PathLike) -> str:
-    """Rank 0's path, as it was typed."""
+    return team.decide(as_text(path), path_of_rank_0)
 
-    def first(paths: list[str]) -> str:
-        if others := {rank: each for rank, each in enumerate(paths) if each != paths[0]}:
-            warn(
-                f"{name_ranks(others)} passed another path than rank 0, such as {next(iter(others.values()))}. "
-                f"Using rank 0's: {paths[0]}"
-            )
-        return paths[0]
 
-    return team.decide(as_text(path), first)
+def may_look(team: Team, options: Options) -> bool:
+    return team.rank == 0 or options.read_from != "rank0"

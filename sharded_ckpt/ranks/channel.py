@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.errors import RankLostError, shared
 
 T = TypeVar("T")
 _Call = tuple[Callable[[Any], Any], Future[Any]]
 
+_PREFIX = "sharded_ckpt"
 _PART_BYTES = 4 * 2**20  # TCPStore refuses values above 8 MiB
 _KEYS_PER_CALL = 512
 _EXCUSE_SECONDS = 10.0
@@ -52,10 +53,8 @@ class Channel:
             return future.result(timeout)
         except (TimeoutError, RuntimeError) as error:
             future.cancel()
-            raise StoreLost(
-                "Lost contact with the process group's store, which rank 0 or its launcher hosts. "
-                "Check that rank 0 is still running, and see its log."
-            ) from error
+            cause = "Lost contact with the process group's store, which rank 0 or its launcher hosts."
+            raise shared(RankLostError(f"{cause} Check that rank 0 is still running, and see its log.")) from error
 
     def join_session(self, timeout: float) -> bool:
         """Try to agree on a prefix for our keys. A restarted job may find the keys of its last life in the store."""
@@ -73,7 +72,7 @@ class Channel:
             connection = self._idle_connections.pop()
         except IndexError:
             connection = self._group_store.clone()
-        yield PrefixStore(f"sharded_ckpt/{prefix}", connection)
+        yield PrefixStore(f"{_PREFIX}/{prefix}", connection)
         self._idle_connections.append(connection)  # not after an error, when an answer may still be on its way
 
     def _offer_session(self, store: Any) -> str | None:
@@ -91,11 +90,7 @@ class Channel:
         return str(session.decode())
 
 
-class StoreLost(CheckpointError):
-    pass
-
-
-_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+_channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, Channel]" = weakref.WeakKeyDictionary()
 
 
 def channel_of(group: dist.ProcessGroup) -> Channel:
@@ -109,7 +104,7 @@ def excuse_this_rank(cause: str) -> None:
     for channel in [each for each in _channels.values() if each.session is not None]:
         channel.excused_from = channel.operations + 1
         key, text = f"{channel.session}/{channel.excused_from}/excuse", json.dumps([channel.rank, cause])
-        with suppress(StoreLost):
+        with suppress(RankLostError):
             channel.call(methodcaller("set", key, text), _EXCUSE_SECONDS)
 
 
@@ -145,7 +140,7 @@ def _serve(group_store: Any, calls: queue.SimpleQueue[_Call | None]) -> None:
         request, future = call
         if future.set_running_or_notify_cancel():
             try:
-                store = store or PrefixStore("sharded_ckpt", group_store.clone())
+                store = store or PrefixStore(_PREFIX, group_store.clone())
                 future.set_result(request(store))
             except Exception as error:
                 future.set_exception(error)

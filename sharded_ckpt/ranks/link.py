@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.errors import CheckpointError, RankLostError
 from sharded_ckpt.ranks.store_team import StoreTeam
 from sharded_ckpt.ranks.team import Team
 
@@ -35,7 +35,7 @@ class Link:
             with team.private_store(name) as store:
                 self._group: Any = dist.ProcessGroupGloo(store, end, 2, timeout)
         except RuntimeError as error:
-            raise CheckpointError(
+            raise RankLostError(
                 f"cannot connect to rank {self._peer} ({error}). "
                 "Set GLOO_SOCKET_IFNAME to a network interface on which the ranks reach each other."
             ) from error
@@ -62,4 +62,4 @@ class Link:
 
     def _lost(self, error: RuntimeError) -> CheckpointError:
         time.sleep(0.5)  # a peer that hung up because of an error of its own has the better explanation
-        return CheckpointError(f"lost the connection to rank {self._peer} ({error}). See that rank's log.")
+        return RankLostError(f"lost the connection to rank {self._peer} ({error}). See that rank's log.")

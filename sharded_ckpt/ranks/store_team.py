@@ -16,9 +16,16 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from sharded_ckpt.errors import CheckpointError, name_ranks
+from sharded_ckpt.errors import (
+    ERROR_CLASSES,
+    CheckpointError,
+    CheckpointMismatchError,
+    RankLostError,
+    name_ranks,
+    shared,
+)
 from sharded_ckpt.ranks import channel as wire
-from sharded_ckpt.ranks.team import SharedFailure, Team
+from sharded_ckpt.ranks.team import AbortedError, Team, Verdict
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -93,13 +100,12 @@ class StoreTeam(Team):
 
     def finish(self) -> None:
         if self._gather(None, lambda _: [None]) is not None:
-            self._agree_on(_SUCCESS)
+            self._propose(_SUCCESS)
         self._wait(lambda: self._has("verdict"))
         self.progress.close()
-        verdict = self._text("verdict")
-        if verdict != _SUCCESS:
-            self._failure = verdict
-            raise SharedFailure(verdict)
+        if (failure := _failure_in(self._text("verdict"))) is not None:
+            self._failure = failure
+            raise AbortedError(failure.message)
         with suppress(CheckpointError):  # the operation has succeeded, whatever becomes of the store
             self._stop_monitor()
             if self.rank != 0:
@@ -123,10 +129,9 @@ class StoreTeam(Team):
         keys = [self._key(f"{counter}/{rank}") for rank in range(1, self.size)]
         received = [pickle.loads(message) for message in self._call(lambda store: wire.get(store, keys))]
         if astray := {rank: other for rank, (other, _) in enumerate(received, 1) if other != verb}:
-            raise SharedFailure(
-                f"{name_ranks(astray)} asked to {next(iter(astray.values()))} instead. "
-                "Every rank must make the same checkpoint calls in the same order."
-            )
+            cause = f"{name_ranks(astray)} asked to {next(iter(astray.values()))} instead."
+            fix = "Every rank must make the same checkpoint calls in the same order."
+            raise shared(CheckpointMismatchError(f"{cause} {fix}"))
         return decide([report, *(each for _, each in received)])
 
     def _post(self, messages: dict[str, Any]) -> None:
@@ -142,8 +147,7 @@ class StoreTeam(Team):
         started = time.monotonic()
         slowest = min(self._tick, 0.002 * max(1, self.size // 8))  # a thousand ranks poll one store
         while not ready():
-            if self._failure is not None:
-                raise SharedFailure(self._failure)
+            self._stop_if_failed()
             if judge:
                 self._check_for_stall(started)
             if changed is not None:
@@ -179,7 +183,7 @@ class StoreTeam(Team):
                 f"storage has not answered for {quiet:.0f} s. Check its mount, and raise timeout if it is only slow."
             )
         if not self._working and quiet > self.timeout - self._roll_call_seconds:
-            raise SharedFailure(self._name_the_stalled())
+            raise shared(RankLostError(self._name_the_stalled()))
 
     def _name_the_stalled(self) -> str:
         limit = f"within timeout={self.timeout:g} s"
@@ -218,8 +222,7 @@ class StoreTeam(Team):
                 if (now := self._add("progress", int(moved))) != progress:
                     progress, self._last_progress = now, time.monotonic()
                 if self._has("verdict"):
-                    if (verdict := self._text("verdict")) != _SUCCESS:
-                        self._failure = verdict
+                    self._failure = _failure_in(self._text("verdict")) or self._failure
                     return
                 if self._waiting and not self._working and not answered_roll and self._has("roll call"):
                     answered_roll = True
@@ -235,7 +238,7 @@ class StoreTeam(Team):
             rank, cause = json.loads(self._text("excuse"))
             if rank in self._without("arrived"):
                 self._abandon()
-                self._fail(SharedFailure(f"on rank {rank}, an earlier background save failed. {cause}"))
+                self._fail(shared(CheckpointError(f"on rank {rank}, {cause}")))
 
     def _share_progress(self, told: dict[str, int]) -> None:
         for name, count in (("expected", self.bytes_expected), ("moved", self.bytes_moved)):
@@ -260,14 +263,16 @@ class StoreTeam(Team):
         action, collectives = json.loads(self._text("abandoned"))
         return bool(action != self.action or self._collectives > collectives)
 
-    def _agree_on(self, failure: str) -> str:
-        if self._prefix is None or self._store_lost:
-            return failure
-        with suppress(CheckpointError):
-            text = failure.encode(errors="backslashreplace")
-            verdict = self._call(lambda store: store.compare_set(self._key("verdict"), "", text)).decode()
-            return failure if verdict == _SUCCESS else str(verdict)
+    def _agree_on(self, failure: Verdict) -> Verdict:
+        if self._prefix is not None and not self._store_lost:
+            with suppress(CheckpointError):
+                return _failure_in(self._propose(f"{ERROR_CLASSES.index(failure.kind)} {failure.message}")) or failure
         return failure
+
+    def _propose(self, verdict: str) -> str:
+        """Returns the first verdict that any rank proposed."""
+        text = verdict.encode(errors="backslashreplace")
+        return str(self._call(lambda store: store.compare_set(self._key("verdict"), "", text)).decode())
 
     def _leave(self, *, interrupted: bool) -> None:
         if self._prefix is None or self._store_lost:
@@ -298,9 +303,9 @@ class StoreTeam(Team):
     def _call(self, request: Callable[[Any], T]) -> T:
         try:
             return self._channel.call(request, self.timeout)
-        except wire.StoreLost as error:
+        except RankLostError:
             self._store_lost = True
-            raise SharedFailure(str(error)) from error.__cause__
+            raise
 
     def _has(self, name: str) -> bool:
         return bool(self._call(lambda store: store.check([self._key(name)])))
@@ -317,6 +322,11 @@ class StoreTeam(Team):
 
     def _delete(self, keys: Sequence[str]) -> None:
         self._call(lambda store: [store.delete_key(key) for key in keys])
+
+
+def _failure_in(verdict: str) -> Verdict | None:
+    number, _, message = verdict.partition(" ")
+    return None if verdict == _SUCCESS else Verdict(ERROR_CLASSES[int(number)], message)
 
 
 def _collectives_run(group: Any) -> int:

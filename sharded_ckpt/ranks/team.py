@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from sharded_ckpt.errors import CheckpointError, Damaged, explain
-from sharded_ckpt.progress import Progress
+from sharded_ckpt.errors import CheckpointError, explain, public_class
+from sharded_ckpt.reporting import Progress
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,12 +20,15 @@ _STOP_SECONDS = 2.0
 _PROGRESS_TICK_SECONDS = 0.2
 
 
-class SharedFailure(CheckpointError):
-    """An error that is nobody's fault in particular, or whose message names the ranks already."""
+class AbortedError(CheckpointError):
+    """Raised on a rank whose operation has failed already, here or elsewhere, to make it stop."""
 
 
-class SharedDamage(SharedFailure, Damaged):
-    pass
+class Verdict(NamedTuple):
+    """The error that every rank raises."""
+
+    kind: type[CheckpointError]
+    message: str
 
 
 class Team:
@@ -42,7 +45,8 @@ class Team:
         self.bytes_expected = 0
         self.progress = Progress(action)
         self.caveat = ""  # added to any error from here on
-        self._failure: str | None = None
+        self.interrupted = threading.Event()  # set when the caller stops waiting, as on Ctrl-C
+        self._failure: Verdict | None = None
         self._lock = threading.Lock()
         self._working = 0
 
@@ -57,11 +61,20 @@ class Team:
     def barrier(self) -> None:
         self.decide(None, lambda _: None)
 
-    def post(self, key: str, message: object) -> None:
-        raise NotImplementedError("a team of one has nobody to post to")
+    def from_rank(self, rank: int, value: T) -> T:
+        """That rank's value, on every rank."""
+        return self.decide([value] * (self.rank == rank), lambda reports: reports[rank][0])
 
-    def receive(self, key: str) -> object:
-        raise NotImplementedError("a team of one has nobody to hear from")
+    def first_on_disk(self, identity: str | None) -> bool:
+        """Whether this is the lowest of the ranks that gave this `Folder.identity`. A rank that gave None is not."""
+
+        def lowest(identities: list[str | None]) -> list[bool]:
+            first: dict[str, int] = {}
+            return [
+                each is not None and (not each or first.setdefault(each, n) == n) for n, each in enumerate(identities)
+            ]
+
+        return self.scatter(identity, lowest)
 
     def expect(self, count: int) -> None:
         """Announce bytes that this rank is about to `advance` through."""
@@ -71,8 +84,7 @@ class Team:
         """Note progress, which keeps the other ranks waiting, and stop here if the operation has failed."""
         with self._lock:
             self.bytes_moved += count
-        if self._failure is not None:
-            raise SharedFailure(self._failure)
+        self._stop_if_failed()
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -125,11 +137,11 @@ class Team:
             yield
         except BaseException as error:
             self.progress.close()
-            message = self._fail(error)
-            self._leave(interrupted=not isinstance(error, Exception))
+            kind, message = self._fail(error)
+            self._leave(interrupted=self.interrupted.is_set() or not isinstance(error, Exception))
             if not isinstance(error, Exception):
                 raise
-            raise CheckpointError(message) from (error.__cause__ if isinstance(error, CheckpointError) else error)
+            raise kind(message) from (error.__cause__ if isinstance(error, CheckpointError) else error)
 
     def begin(self) -> None:
         """Call first, within `guarded`."""
@@ -140,21 +152,28 @@ class Team:
 
     def _watch(self, finished: Callable[[], bool], changed: threading.Event) -> None:
         while not finished():
+            self._stop_if_failed()
             changed.wait(_PROGRESS_TICK_SECONDS)
             self.progress.show(self.bytes_moved, self.bytes_expected)
 
-    def _fail(self, error: BaseException) -> str:
+    def _stop_if_failed(self) -> None:
+        if self._failure is not None:
+            raise AbortedError(self._failure.message)
+        if self.interrupted.is_set():
+            raise AbortedError("the call was interrupted, by Ctrl-C or by a signal's handler.")
+
+    def _fail(self, error: BaseException) -> Verdict:
         if self._failure is None:
             self._failure = self._agree_on(self._describe(error))
         return self._failure
 
-    def _describe(self, error: BaseException) -> str:
+    def _describe(self, error: BaseException) -> Verdict:
         where = ""
-        if self.size > 1 and not isinstance(error, SharedFailure):
+        if self.size > 1 and not getattr(error, "is_shared", False):
             where = f" on rank {self.rank} (host {socket.gethostname()}, pid {os.getpid()})"
-        return f"Could not {self.action}{where}: {explain(error)}{self.caveat}"
+        return Verdict(public_class(error), f"Could not {self.action}{where}: {explain(error)}{self.caveat}")
 
-    def _agree_on(self, failure: str) -> str:
+    def _agree_on(self, failure: Verdict) -> Verdict:
         return failure
 
     def _leave(self, *, interrupted: bool) -> None:

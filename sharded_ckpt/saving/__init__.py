@@ -1,1 +1,1 @@
-"""A save: describe, plan, write, copy, commit."""
+"""A save: capture, agree, stage, write, commit. `saver.py` is the way in."""

@@ -5,39 +5,156 @@ files it lists them, commits, deletes their claims, and then checks that it is s
 that, none of them can become it. S3 cannot rename, so there a save commits only if nobody has since it began.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.folders import abort_uploads
-from sharded_ckpt.formats import manifest
+from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native.file_names import PREFIX, SaveFile, claim_name, save_files
+from sharded_ckpt.formats.native.folder import delete_claims, delete_files, delete_supplements
 from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.reporting import log
 from sharded_ckpt.storage.base import Folder
 
+_IN_DOUBT = " The path holds what it held before, or the whole new checkpoint."
 
-def claim_disks(team: Team, folder: Folder, save_id: str) -> list[int]:
-    """Claim the folder on every disk, and return each rank's disk, named by its lowest rank.
 
-    Ranks share a disk if they see each other's claims. Those names are new, so no cached miss can hide them.
-    """
-    if folder.kind() == "file":
-        raise CheckpointError(
-            f"{folder.path} is a file, and a checkpoint is a folder. Move it, or choose another path."
-        )
-    folder.make()
-    if team.rank == 0:
-        folder.watch(manifest.MANIFEST)
-        folder.touch(manifest.claim_name(save_id, 0))
-    team.barrier()  # rank 0's claim exists
-    at_home = team.rank == 0 or folder.size(manifest.claim_name(save_id, 0)) is not None
-    if not at_home:
-        folder.watch(manifest.MANIFEST)
-        folder.touch(manifest.claim_name(save_id, team.rank))
-    if team.decide(at_home, all):  # otherwise every other disk's claims now exist
-        return [0] * team.size
-    claims = [] if at_home else [name for name in folder.files() if manifest.save_id_of(name) == save_id]
-    leader = 0 if at_home else min([team.rank, *(rank for name in claims if (rank := manifest.claimant(name)))])
-    return team.decide(leader, _settled)
+class RivalSaveError(CheckpointError):
+    """Another job came between, so this save has not been committed on this disk and never can be."""
+
+
+class Commit:
+    """One rank's part in publishing the files of one save or export, or in deleting them if it fails."""
+
+    def __init__(self, team: Team, folder: Folder, save_id: str, prefix: str = PREFIX) -> None:
+        self.folder, self.save_id = folder, save_id
+        self.disks: list[int] = []  # each rank's disk, named by its lowest rank
+        self.may_be_published = False  # a manifest may come to name this rank's files, which must then stay
+        self._team, self._prefix = team, prefix
+        self._claim = claim_name(save_id, team.rank, prefix)
+        self._made_folder = False
+
+    @property
+    def leads_disk(self) -> bool:
+        return self._team.rank == 0 or self._team.rank in self.disks
+
+    def claim(self) -> None:
+        """Ranks share a disk if they see each other's claims. Those names are new, so no cached miss can hide them."""
+        team, folder = self._team, self.folder
+        if (kind := folder.kind()) == "file":
+            raise CheckpointError(
+                f"{folder.path} is a file, and a checkpoint is a folder. Move it, or choose another path."
+            )
+        self._made_folder = kind == "missing"
+        folder.make()
+        if team.rank == 0:
+            self._create_claim()
+        team.barrier()  # rank 0's claim exists
+        with_rank_0 = team.rank == 0 or folder.size(claim_name(self.save_id, 0, self._prefix)) is not None
+        if not with_rank_0:
+            self._create_claim()
+        if team.decide(with_rank_0, all):  # otherwise every other disk's claims now exist
+            self.disks = [0] * team.size
+            return
+        leader = 0 if with_rank_0 else min([team.rank, *(each.claimant for each in self._files() if each.claimant)])
+        self.disks = team.decide(leader, _settled)
+
+    def publish_manifest(self, data: bytes, *, keep_supplements: bool) -> None:
+        """Put the manifest on every disk, and then delete what it replaces. Only a disk's leader needs `data`."""
+        team, several_disks = self._team, any(self.disks)
+        obsolete = []
+        if self.leads_disk:
+            with self._claim_needed():
+                self.folder.reserve(self._claim, data)
+            obsolete = [each for each in self._files(own=False) if each.claimant is None]
+        if several_disks:
+            team.barrier()  # every copy is synced, and every disk had room for the manifest
+        team.advance()
+        self.may_be_published, team.caveat = True, _IN_DOUBT
+        if several_disks:
+            team.barrier()  # no rank will delete its files now, whatever goes wrong
+        if self.leads_disk:
+            try:
+                with self._claim_needed():
+                    self.folder.publish(self._claim, manifest.MANIFEST, data)
+            except RivalSaveError:
+                self.may_be_published, team.caveat = several_disks, ""
+                raise
+        if several_disks:
+            team.barrier()  # every disk has the new manifest, so the old save is no longer needed
+        self._clear_away(obsolete, keep_supplements=keep_supplements)
+
+    def shut_out_rivals(self) -> None:
+        """Where no manifest says which files are current, the later of two writers deletes the other's at once."""
+        delete_claims(self.folder, self._prefix, own=self.save_id, keep_own=True)
+        delete_files(self.folder, self._files(own=False))
+
+    def part_name(self, number: int) -> str:
+        """Where a file waits until `publish_files` gives it the name that its format prescribes."""
+        return f"{self._prefix}{self.save_id}-part-{number}"
+
+    def publish_files(self, renames: Mapping[str, str], replaced: Iterable[str]) -> None:
+        """Delete the files that are `replaced`, and rename ours, each in the order given."""
+        with self._claim_needed():
+            if self.folder.size(self._claim) is None:
+                raise FileNotFoundError
+            for name in replaced:
+                self.folder.delete(name)
+            for part, name in renames.items():
+                self.folder.rename(part, name)
+        self.folder.delete(self._claim)
+        self.folder.sync()
+
+    def abandon(self, written: Iterable[str]) -> None:
+        """Delete what a failed save left. What cannot be deleted now goes at the next save."""
+        if self.may_be_published:
+            return
+        with suppress(Exception):
+            for name in written:
+                self.folder.delete(name)
+            delete_files(self.folder, self._files() if self.leads_disk else ())
+            self.folder.delete(self._claim)
+        if self._made_folder:
+            self.folder.remove_if_empty()
+
+    def _create_claim(self) -> None:
+        self.folder.watch(manifest.MANIFEST)
+        self.folder.touch(self._claim)
+
+    def _files(self, *, own: bool = True) -> list[SaveFile]:
+        return [each for each in save_files(self.folder.files(), self._prefix) if (each.save_id == self.save_id) == own]
+
+    def _clear_away(self, obsolete: list[SaveFile], *, keep_supplements: bool) -> None:
+        is_current = not self.leads_disk
+        with self._only_a_warning():
+            if self.leads_disk:
+                delete_claims(self.folder, own=self.save_id)
+                is_current = (head := manifest.peek(self.folder)) is not None and head[1] == self.save_id
+        if any(self.disks):
+            is_current = self._team.decide(
+                is_current, all
+            )  # another job may have won on some disks, and need those files
+        with self._only_a_warning():
+            if is_current and self.leads_disk:
+                delete_files(self.folder, obsolete, self._team.advance)
+                delete_supplements(self.folder, lambda each: not keep_supplements)
+
+    @contextmanager
+    def _claim_needed(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise RivalSaveError(
+                f"another job saved to {self.folder.path}, or removed it, while this save was writing. "
+                "Give each job a path of its own."
+            ) from None
+
+    @contextmanager
+    def _only_a_warning(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            log.warning("Saved %s, but could not delete the files that it replaced: %s", self.folder.path, error)
 
 
 def _settled(leaders: list[int]) -> list[int]:
@@ -45,49 +162,3 @@ def _settled(leaders: list[int]) -> list[int]:
     for rank, leader in enumerate(leaders):
         leaders[rank] = leaders[leader]
     return leaders
-
-
-class Refused(CheckpointError):
-    """Another job came between, so this save has not been committed on this disk and never can be."""
-
-
-def reserve(folder: Folder, save_id: str, rank: int, data: bytes) -> list[str]:
-    """Make ready to publish, and return the data files of other saves that are here now."""
-    with _claim_needed(folder):
-        folder.reserve(manifest.claim_name(save_id, rank), data)
-    others = (name for name in folder.files() if manifest.save_id_of(name) not in (None, save_id))
-    return [name for name in others if manifest.claimant(name) is None]
-
-
-def publish(folder: Folder, save_id: str, rank: int, data: bytes) -> None:
-    with _claim_needed(folder):
-        folder.publish(manifest.claim_name(save_id, rank), manifest.MANIFEST, data)
-
-
-@contextmanager
-def _claim_needed(folder: Folder) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise Refused(
-            f"another job saved to {folder.path}, or removed it, while this save was writing. "
-            "Give each job a path of its own."
-        ) from None
-
-
-def shut_out_others(folder: Folder, save_id: str) -> bool:
-    """Delete every claim, and say whether this save is still the checkpoint here."""
-    claims = [name for name in folder.files() if manifest.claimant(name) is not None]
-    abort_uploads(folder, {manifest.save_id_of(name) for name in claims} - {save_id})
-    for name in claims:
-        folder.delete(name)
-    current = manifest.peek(folder)
-    return current is not None and current[1] == save_id
-
-
-def discard(folder: Folder, save_id: str) -> None:
-    """Delete what a failed save left on this disk. What cannot be deleted now goes at the next save."""
-    with suppress(Exception):
-        ours = [name for name in folder.files() if manifest.save_id_of(name) == save_id]
-        for name in sorted(ours, key=lambda name: manifest.claimant(name) is None):
-            folder.delete(name)

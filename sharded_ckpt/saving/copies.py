@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import torch
 
-from sharded_ckpt.memory import Scratch, bytes_of
+from sharded_ckpt.memory import ScratchBuffer, bytes_of
 from sharded_ckpt.planning.copies import Copy
 from sharded_ckpt.ranks.link import Link
 from sharded_ckpt.ranks.team import Team
@@ -18,14 +18,14 @@ def make_copies(team: Team, folder: Folder, copies: Sequence[Copy], chunk_bytes:
     def link_for(copy: Copy) -> Link:
         return Link(team, f"copy/{copy.name}", copy.sender, copy.receiver)
 
-    def chunks(copy: Copy, scratch: Scratch) -> Iterator[tuple[int, torch.Tensor]]:
+    def chunks(copy: Copy, scratch: ScratchBuffer) -> Iterator[tuple[int, torch.Tensor]]:
         for offset in range(0, copy.size, chunk_bytes):
             chunk = scratch.take(min(chunk_bytes, copy.size - offset))
             yield offset, chunk
             team.advance(chunk.numel() if copy.receiver == team.rank else 0)
 
     def send() -> None:
-        scratch = Scratch()
+        scratch = ScratchBuffer()
         for copy in copies:
             if copy.sender == team.rank:
                 with closing(link_for(copy)) as link, closing(folder.open(copy.name)) as file:
@@ -35,7 +35,7 @@ def make_copies(team: Team, folder: Folder, copies: Sequence[Copy], chunk_bytes:
                         link.move(chunk)
 
     def receive() -> None:
-        scratch = Scratch()
+        scratch = ScratchBuffer()
         for copy in copies:
             if copy.receiver == team.rank:
                 name = copy.name

@@ -12,40 +12,31 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from sharded_ckpt.adapters.flatten import Listing
-from sharded_ckpt.adapters.shards import Peers, Shards
-from sharded_ckpt.errors import name_ranks, some
-from sharded_ckpt.formats.datafile import host_chunks
-from sharded_ckpt.memory import Scratch, dtype_named, tensor_of
+from sharded_ckpt.errors import CheckpointError, CheckpointMismatchError, name_ranks, shared, some
+from sharded_ckpt.memory import ScratchBuffer, dtype_named, host_chunks, tensor_of
 from sharded_ckpt.options import Options
-from sharded_ckpt.planning.writes import (
-    COMMON_HOLDINGS,
-    NO_DATA,
-    Holding,
-    Inventory,
-    Node,
-    Path,
-    Version,
-    WritePlan,
-    dotted,
-)
+from sharded_ckpt.planning.boxes import KeyPath, dotted
+from sharded_ckpt.planning.writes import COMMON_HOLDINGS, NO_DATA, Holding, Inventory, Node, Version, WritePlan
 from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.reporting import warn
+from sharded_ckpt.saving.capture import NodeList
+from sharded_ckpt.state.shards import Peers, Shards
 
 # Nodes are sent in runs, and only by the first rank that has each run.
 _SECTION_NODES = 256
 _FINGERPRINT_BYTES = 8
 
 
-class Stock(NamedTuple):
+class RankInventory(NamedTuple):
     """One listing, as this rank can describe it to the planner."""
 
-    digest: bytes  # of the inventory, and so of the layout
+    digest: bytes  # of the inventory, and so of the structure
     inventory: Inventory
     sections: dict[Hashable, list[Node]]  # that the inventory refers to
     fingerprints: NDArray[np.uint64]
 
 
-def take_stock(listing: Listing, team: Team, options: Options) -> Stock:
+def take_inventory(listing: NodeList, team: Team, options: Options) -> RankInventory:
     bounds = [*listing.entry_starts, len(listing.nodes)]
     runs = [
         listing.nodes[start : min(start + _SECTION_NODES, stop)]
@@ -67,12 +58,12 @@ def take_stock(listing: Listing, team: Team, options: Options) -> Stock:
 
     numbers = [NO_DATA if shards is None else holding_of(shards) for shards in listing.shards]
     inventory = Inventory(list(sections), list(holdings), np.array(numbers, dtype=np.int32))
-    scratch = Scratch()
+    scratch = ScratchBuffer()
     with torch.inference_mode():
         doubtful = (listing.shards[index] for index in inventory.needing_proof().tolist())
         fingerprints = [_fingerprint(shards, scratch, team, options) for shards in doubtful if shards is not None]
     digest = _digest((inventory.sections, inventory.holdings, numbers))
-    return Stock(digest, inventory, sections, np.array(fingerprints, dtype=np.uint64))
+    return RankInventory(digest, inventory, sections, np.array(fingerprints, dtype=np.uint64))
 
 
 def _digest(value: object) -> bytes:
@@ -84,7 +75,7 @@ def _peers_in_team(team_rank_of: dict[int, int], peers: Peers) -> Peers | None:
     return None if len(members) == len(team_rank_of) or len(team_rank_of) == 1 else members
 
 
-def _fingerprint(shards: Shards, scratch: Scratch, team: Team, options: Options) -> int:
+def _fingerprint(shards: Shards, scratch: ScratchBuffer, team: Team, options: Options) -> int:
     """A hash of the content. A tensor that fits is its own fingerprint, so rank 0 can name counters that differ."""
     chunks = (chunk for view in shards.views for chunk in host_chunks(view, scratch, options.chunk_bytes))
     if sum(view.nbytes for view in shards.views) <= _FINGERPRINT_BYTES:
@@ -96,10 +87,16 @@ def _fingerprint(shards: Shards, scratch: Scratch, team: Team, options: Options)
     return digest.intdigest()
 
 
-def uneven_steps(*plans: WritePlan) -> str | None:
-    """A warning if ranks disagree about an optimizer's step count, which means that some of them lost their state."""
-    counts: defaultdict[Path, dict[str, list[int]]] = defaultdict(dict)
-    versions: defaultdict[Path, list[tuple[WritePlan, int, Version]]] = defaultdict(list)
+def different_steps_error(evidence: str) -> CheckpointError:
+    cause = f"the ranks are at different steps: {evidence}. Nothing was saved."
+    fix = "Save at the same step on every rank. In a signal's handler, set a flag and save when the ranks agree on it."
+    return shared(CheckpointMismatchError(f"{cause} {fix}"))
+
+
+def check_optimizer_steps(*plans: WritePlan) -> None:
+    """Ranks that disagree about an optimizer's step count are at different steps, or some have lost their state."""
+    counts: defaultdict[KeyPath, dict[str, list[int]]] = defaultdict(dict)
+    versions: defaultdict[KeyPath, list[tuple[WritePlan, int, Version]]] = defaultdict(list)
     for plan in plans:
         for row, node in enumerate(plan.nodes):
             if node.path[-1] == "step" and node.path[-3:-2] == ("state",) and _holds_a_count(node):
@@ -110,12 +107,17 @@ def uneven_steps(*plans: WritePlan) -> str | None:
             count = _count(plan.nodes[row], int(plan.fingerprints[row, ranks[0]]))
             counts[path].setdefault(count, []).extend(ranks)
     if not counts:
-        return None
+        return
     described = (
         f"{dotted(path)} is {' but '.join(f'{count} on {name_ranks(ranks)}' for count, ranks in found.items())}"
         for path, found in counts.items()
     )
-    return (
+    parameters, structure = {path[:-1] for path in counts}, plans[0]
+    for node, layout in zip(structure.nodes, structure.layout_of, strict=True):
+        # One version of a tensor stands for all ranks, so it would be pieced together from different steps.
+        if node.shape and node.path[:-1] in parameters and len(structure.layouts[layout]) == 1:
+            raise different_steps_error(some(described, 3))
+    warn(
         f"The ranks disagree about the optimizer's step count: {some(described, 3)}. Each rank's value is saved, but "
         "this usually means that an earlier resume restored the optimizer on only some ranks."
     )

@@ -1,38 +1,41 @@
 """One rank's data files: a kept one for what has not changed since the save before, and one for the rest."""
 
+import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from sharded_ckpt.adapters.flatten import Flattened, Listing
-from sharded_ckpt.formats import datafile, manifest
-from sharded_ckpt.formats.datafile import Piece, path_name
+from sharded_ckpt.formats.native import data_file, manifest
+from sharded_ckpt.formats.native.data_file import NamedBox, path_name
+from sharded_ckpt.formats.native.file_names import data_file_name
 from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.sharing import bits_of
 from sharded_ckpt.planning.writes import chosen
 from sharded_ckpt.ranks.team import Team
-from sharded_ckpt.saving.assignment import Assignment
-from sharded_ckpt.saving.sharing import Inheritance, earlier_files
+from sharded_ckpt.saving.agree import Assignment
+from sharded_ckpt.saving.capture import CapturedState, NodeList
+from sharded_ckpt.saving.hard_links import LinkedFile, earlier_files
+from sharded_ckpt.saving.write import write_file
 from sharded_ckpt.storage.base import Folder
 
 
-class Outcome(NamedTuple):
+class RankOutcome(NamedTuple):
     files: list[manifest.File]
     has_shards: bool
     shared_bytes: int
 
 
 class RankFiles:
-    def __init__(self, team: Team, options: Options, flat: Flattened, writes: tuple[bytes, bytes]) -> None:
-        """`writes` has a bit for each node of the layout, and for each of the values."""
+    def __init__(self, team: Team, options: Options, captured: CapturedState, writes: tuple[bytes, bytes]) -> None:
+        """`writes` has a bit for each node of the structure, and for each of the values."""
         self._team = team
         self._options = options
-        self._layout = flat.layout.nodes
-        self._chosen: list[tuple[Listing, list[int]]] = [
-            (flat.layout, chosen(writes[0])),
-            (flat.values, chosen(writes[1])),
+        self._structure = captured.structure.nodes
+        self._chosen: list[tuple[NodeList, list[int]]] = [
+            (captured.structure, chosen(writes[0])),
+            (captured.values, chosen(writes[1])),
         ]
         # What this rank writes. A background save puts copies here.
         self.views: list[torch.Tensor] = [
@@ -43,48 +46,54 @@ class RankFiles:
             for view in shards.views
         ]
 
-    def write(self, folder: Folder, save_id: str, earlier: Sequence[str], assignment: Assignment) -> Outcome:
+    def write(self, folder: Folder, save_id: str, earlier: Sequence[str], assignment: Assignment) -> RankOutcome:
         """Every rank calls this. Only rank 0 has an `assignment`, and the paths of `earlier` checkpoints."""
         team = self._team
         with collector_paused():
             pieces, has_shards = self._take_pieces()
         team.expect(sum(piece.data.nbytes for piece in pieces))
-        name = manifest.data_file_name(save_id, team.rank, kept=True)
-        inheritance = Inheritance(folder, name, self._options, team.advance)
-        kept_nodes, least_share = self._agree_on_kept(inheritance, pieces, earlier, assignment)
+        name = data_file_name(save_id, team.rank, kept=True)
+        link = LinkedFile(folder, name, self._options, team.advance)
+        kept_nodes, least_share = self._agree_on_kept(link, pieces, earlier, assignment)
         kept = [piece for piece in pieces if piece.node in kept_nodes]
         changed = [piece for piece in pieces if piece.node not in kept_nodes]
 
-        def write() -> Outcome:
+        def write() -> RankOutcome:
             with team.working():
-                linked = inheritance.settle(kept, least_share, (path_name(node.path) for node in self._layout))
+                linked = link.settle(kept, least_share, (path_name(node.path) for node in self._structure))
                 shared_bytes = sum(piece.data.nbytes for piece in kept) if linked else 0
                 team.advance(shared_bytes)
                 files = [
-                    datafile.write(folder, save_id, team.rank, is_kept, each, self._options, team.advance)
+                    self._write_file(folder, save_id, each, kept=is_kept)
                     for is_kept, each in ((False, changed), (True, [] if linked else kept))
                     if each
                 ]
-            return Outcome([*files, linked] if linked else files, has_shards, shared_bytes)
+            return RankOutcome([*files, linked] if linked else files, has_shards, shared_bytes)
 
-        return team.run([write])[0] if pieces else Outcome([], False, 0)
+        return team.run([write])[0] if pieces else RankOutcome([], False, 0)
 
-    def _take_pieces(self) -> tuple[list[Piece], bool]:
+    def _write_file(self, folder: Folder, save_id: str, boxes: list[NamedBox], *, kept: bool) -> manifest.File:
+        rank, options = self._team.rank, self._options
+        file = data_file.lay_out(data_file_name(save_id, rank, kept), boxes, options.chunk_bytes)
+        size, checksum = write_file(folder, file, options.memory_budget, self._team.advance)
+        return manifest.File(file.name, rank, socket.gethostname(), size, data_file.BLOCK_SIZE, str(checksum), kept)
+
+    def _take_pieces(self) -> tuple[list[NamedBox], bool]:
         """What to write, and whether any of it is a shard. This lets go of the live state."""
         pieces, has_shards, views = [], False, iter(self.views)
         for listing, nodes in self._chosen:
-            is_layout = listing.nodes is self._layout
+            in_structure = listing.nodes is self._structure
             for node in nodes:
                 shards, address = listing.shards[node], path_name(listing.nodes[node].path)
                 assert shards is not None
                 has_shards |= bool(shards.peers)
                 for box in shards.boxes:
-                    pieces.append(Piece(node if is_layout else None, address, box, next(views)))
+                    pieces.append(NamedBox(node if in_structure else None, address, box, next(views)))
         self._chosen, self.views = [], []
         return pieces, has_shards
 
     def _agree_on_kept(
-        self, inheritance: Inheritance, pieces: list[Piece], earlier: Sequence[str], assignment: Assignment
+        self, link: LinkedFile, pieces: list[NamedBox], earlier: Sequence[str], assignment: Assignment
     ) -> tuple[set[int], float]:
         """This rank's nodes that have changed on no rank, and how much of a file they must fill for it to be linked."""
         team = self._team
@@ -95,10 +104,10 @@ class RankFiles:
 
         def compare() -> set[int]:
             with team.working():
-                return inheritance.compare(candidates, pieces)
+                return link.compare(candidates, pieces)
 
         (nodes,) = team.run([compare])
         size = sum(piece.data.nbytes for piece in pieces if piece.node in nodes)
-        report = bits_of(nodes, len(self._layout)), (size, inheritance.linked_bytes)
+        report = bits_of(nodes, len(self._structure)), (size, link.linked_bytes)
         bits, least_share = team.scatter(report, assignment.keep)
         return set(chosen(bits)), least_share

@@ -1,8 +1,8 @@
 """What the engine needs from a place that holds files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
 
@@ -11,7 +11,7 @@ class ByteRange(Protocol):
         """Fill the whole buffer from this offset in the file, or raise."""
 
 
-class Reader(ByteRange, Protocol):
+class OpenFile(ByteRange, Protocol):
     """An open file. Several threads may read from it at once."""
 
     def window(self, start: int, stop: int) -> ByteRange:
@@ -20,7 +20,7 @@ class Reader(ByteRange, Protocol):
     def close(self) -> None: ...
 
 
-class Writer(Protocol):
+class ByteSink(Protocol):
     def write(self, data: memoryview) -> None:
         """Append all of the data, or raise. The caller may reuse the buffer afterwards."""
 
@@ -35,15 +35,27 @@ class Folder(ABC):
     def __truediv__(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"
 
+    @abstractmethod
     def read(self, name: str, limit: int) -> bytes | None:
-        """Up to `limit` bytes from the start of a file; None if there is no such file."""
-        size = self.size(name)
-        if size is None:
-            return None
-        data = bytearray(min(size, limit))
-        with closing(self.open(name)) as reader:
-            reader.read_into(memoryview(data), 0)
-        return bytes(data)
+        """Up to `limit` bytes from the start of a file, even one that is being replaced; None if there is none."""
+
+    @abstractmethod
+    def modified(self) -> int:
+        """When the file or folder at this path last changed, in nanoseconds since 1970; 0 if that is unknown."""
+
+    @abstractmethod
+    def files_below(self) -> dict[str, int]:
+        """The relative paths of the files here and in subfolders, with their `modified`. Links are not followed."""
+
+    def hold(self, names: Iterable[str]) -> bool:
+        """Where possible, keep these files readable until `release`, even if they are deleted. False if one is gone."""
+        return True
+
+    def release(self) -> None:  # noqa: B027
+        """Let go of the files that are held."""
+
+    def rename(self, name: str, new_name: str) -> None:
+        raise NotImplementedError("only a mounted file system renames in one step")
 
     @abstractmethod
     def kind(self) -> Literal["missing", "file", "folder"]: ...
@@ -71,7 +83,7 @@ class Folder(ABC):
         """None if there is no such file."""
 
     @abstractmethod
-    def open(self, name: str) -> Reader: ...
+    def open(self, name: str) -> OpenFile: ...
 
     @abstractmethod
     def make(self) -> None:
@@ -85,7 +97,7 @@ class Folder(ABC):
         """Create an empty file that other ranks can see at once."""
 
     @abstractmethod
-    def create(self, name: str, memory_budget: int) -> AbstractContextManager[Writer]:
+    def create(self, name: str, memory_budget: int) -> AbstractContextManager[ByteSink]:
         """Write a new file, which is durable, its name included, once the block ends."""
 
     def link(self, target: str, name: str) -> bool:

@@ -1,36 +1,40 @@
 """A folder on a mounted file system."""
 
+import ctypes
 import errno
 import functools
+import io
 import os
 import socket
 import stat
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from sharded_ckpt.errors import Damaged
-from sharded_ckpt.kernel_hints import start_writeback
+from sharded_ckpt.errors import CheckpointDamagedError
+from sharded_ckpt.memory import libc
 from sharded_ckpt.storage.base import Folder
 
 # One sync of a huge file would look like a stalled rank, so it is synced along the way.
 _SYNC_EVERY_BYTES = 2 * 2**30
 _WRITEBACK_EVERY_BYTES = 16 * 2**20
+_SYNC_FILE_RANGE_WRITE = 2
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 
 
 class _Reader:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, held: io.FileIO | None = None) -> None:
         self._path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self._descriptor = os.open(path, os.O_RDONLY) if held is None else os.dup(held.fileno())
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         with _naming(self._path):
             while len(buffer):
                 count = os.preadv(self._descriptor, [buffer], offset)
                 if count == 0:
-                    raise Damaged(f"{self._path} is truncated at byte {offset}. Restore it from a copy.")
+                    raise CheckpointDamagedError(f"{self._path} is truncated at byte {offset}. Restore it from a copy.")
                 buffer, offset = buffer[count:], offset + count
 
     def window(self, start: int, stop: int) -> "_Reader":
@@ -57,7 +61,7 @@ class _Writer:
         elif self._written - self._flushing >= _WRITEBACK_EVERY_BYTES:
             # Whole pages: one that is on its way to the disk would hold up the next write.
             stop = self._written // 2**21 * 2**21
-            start_writeback(self._descriptor, self._flushing, stop - self._flushing)
+            _start_writeback(self._descriptor, self._flushing, stop - self._flushing)
             self._flushing = stop
 
 
@@ -67,6 +71,7 @@ class LocalFolder(Folder):
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._held: dict[str, io.FileIO] = {}
 
     def kind(self) -> Literal["missing", "file", "folder"]:
         try:
@@ -93,7 +98,50 @@ class LocalFolder(Folder):
         entries = sorted(self._entries(), key=lambda entry: (entry.is_symlink(), entry.name))
         return [entry.name for entry in entries if os.path.isdir(entry)]
 
+    def files_below(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for entry in self._entries():
+            if entry.is_dir(follow_symlinks=False):
+                with suppress(PermissionError):
+                    found |= {
+                        f"{entry.name}/{name}": each for name, each in self.child(entry.name).files_below().items()
+                    }
+            else:
+                with suppress(*_NOT_THERE):
+                    found[entry.name] = entry.stat(follow_symlinks=False).st_mtime_ns
+        return found
+
+    def modified(self) -> int:
+        with suppress(OSError):
+            return os.stat(self.path).st_mtime_ns
+        return 0
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        with suppress(*_NOT_THERE), _opened(self / name, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
+            if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+                with open(descriptor, "rb", closefd=False) as file:
+                    return file.read(min(limit, status.st_size))
+        return None
+
+    def hold(self, names: Iterable[str]) -> bool:
+        self.release()
+        weakref.finalize(self, _close_all, self._held)
+        wanted = list(names)
+        for name in wanted:
+            with suppress(OSError):  # the load that follows says what is wrong
+                if self.size(name) is not None:
+                    self._held[name] = io.FileIO(self / name)
+        return len(self._held) == len(wanted)
+
+    def release(self) -> None:
+        _close_all(self._held)
+
+    def rename(self, name: str, new_name: str) -> None:
+        os.replace(self / name, self / new_name)
+
     def size(self, name: str) -> int | None:
+        if name in self._held:
+            return os.fstat(self._held[name].fileno()).st_size
         try:
             # Opening makes NFS ask the server, where a stat may be answered from its cache.
             with _opened(self / name, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
@@ -103,7 +151,7 @@ class LocalFolder(Folder):
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def open(self, name: str) -> _Reader:
-        return _Reader(self / name)
+        return _Reader(self / name, self._held.get(name))
 
     def make(self) -> None:
         if self.kind() == "missing" and os.path.islink(self.path):
@@ -163,7 +211,7 @@ class LocalFolder(Folder):
     def publish(self, claim: str, name: str, data: bytes) -> None:
         if self.size(claim) != len(data):
             self.reserve(claim, data)
-        os.replace(self / claim, self / name)
+        self.rename(claim, name)
         self.sync()
 
     def delete(self, name: str) -> None:
@@ -198,6 +246,11 @@ class LocalFolder(Folder):
             return []
 
 
+def _close_all(files: dict[str, io.FileIO]) -> None:
+    while files:
+        files.popitem()[1].close()
+
+
 def _permissions(path: str) -> tuple[int, int, int]:
     status = os.stat(path)
     return status.st_uid, status.st_gid, status.st_mode
@@ -229,3 +282,9 @@ def _opened(path: str, flags: int) -> Iterator[int]:
             yield descriptor
         finally:
             os.close(descriptor)
+
+
+def _start_writeback(descriptor: int, offset: int, length: int) -> None:
+    """Have the disk start on these bytes now, while more are being copied, and not only at the fsync."""
+    if libc is not None and hasattr(libc, "sync_file_range"):
+        libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 
 import fsspec
 
-from sharded_ckpt.errors import CheckpointError, Damaged
-from sharded_ckpt.storage.base import Folder, Writer
+from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError
+from sharded_ckpt.storage.base import ByteSink, Folder
 
 SMALLEST_PART = 5 * 2**20  # object stores refuse smaller parts of a multipart upload
 
@@ -21,7 +21,7 @@ def filesystem_of(url: str, storage_options: Mapping[str, Any]) -> Any:
         raise CheckpointError(f"Cannot open {url}: {error}. Check the URL, or {fix}.") from error
 
 
-class _Window:
+class _FetchedRange:
     def __init__(self, data: bytes, start: int) -> None:
         self._data = memoryview(data)
         self._start = start
@@ -30,7 +30,7 @@ class _Window:
         buffer[:] = self._data[offset - self._start : offset - self._start + len(buffer)]
 
 
-class _Reader:
+class _RemoteReader:
     def __init__(self, fetch: Callable[[int, int], bytes], url: str) -> None:
         self._fetch = fetch
         self._url = url
@@ -38,11 +38,13 @@ class _Reader:
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self.window(offset, offset + len(buffer)).read_into(buffer, offset)
 
-    def window(self, start: int, stop: int) -> _Window:
+    def window(self, start: int, stop: int) -> _FetchedRange:
         data = self._fetch(start, stop) if stop > start else b""
         if len(data) != stop - start:
-            raise Damaged(f"{self._url} is truncated at byte {start + len(data)}. Restore it from a copy.")
-        return _Window(data, start)
+            raise CheckpointDamagedError(
+                f"{self._url} is truncated at byte {start + len(data)}. Restore it from a copy."
+            )
+        return _FetchedRange(data, start)
 
     def close(self) -> None:
         pass
@@ -79,13 +81,34 @@ class RemoteFolder(Folder):
     def folders(self) -> list[str]:
         return self._names("directory")
 
+    def files_below(self) -> dict[str, int]:
+        below = {f"{name}/{file}": 0 for name in self.folders() for file in self.child(name).files_below()}
+        return dict.fromkeys(self.files(), 0) | below
+
+    def modified(self) -> int:
+        with suppress(OSError):
+            # An object store's folder has no time of its own.
+            url = self / min(self.files_below(), default="") if self.kind() == "folder" else self.path
+            return int(self._call(self._filesystem.modified, url, url).timestamp() * 10**9)
+        return 0
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        if not (size := self.size(name)):
+            return None if size is None else b""
+        # To the limit and not to that size, since a longer file may have replaced it by now.
+        with suppress(FileNotFoundError):
+            return bytes(self._call(self._filesystem.cat_file, self / name, self / name, start=0, end=limit))
+        return None
+
     def size(self, name: str) -> int | None:
         info = self._info(self / name)
         return int(info["size"]) if info is not None and info["type"] == "file" else None
 
-    def open(self, name: str) -> _Reader:
+    def open(self, name: str) -> _RemoteReader:
         url = self / name
-        return _Reader(lambda start, end: self._call(self._filesystem.cat_file, url, url, start=start, end=end), url)
+        return _RemoteReader(
+            lambda start, end: self._call(self._filesystem.cat_file, url, url, start=start, end=end), url
+        )
 
     def make(self) -> None:
         # Object stores have no folders, and asking s3fs for one would create a mistyped bucket.
@@ -96,7 +119,7 @@ class RemoteFolder(Folder):
         self._put(name, b"")
 
     @contextmanager
-    def create(self, name: str, memory_budget: int) -> Iterator[Writer]:
+    def create(self, name: str, memory_budget: int) -> Iterator[ByteSink]:
         file = self._filesystem.open(self / name, "wb", block_size=max(SMALLEST_PART, memory_budget // 4))
         try:
             yield file

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from sharded_ckpt.notices import warn
-from sharded_ckpt.storage.base import Writer
+from sharded_ckpt.reporting import warn
+from sharded_ckpt.storage.base import ByteSink
 from sharded_ckpt.storage.remote import SMALLEST_PART, RemoteFolder
 
 _USUAL_PART = 8 * 2**20
@@ -89,7 +89,7 @@ class S3Folder(RemoteFolder):
     _unchanged: dict[str, str] | None = None  # the condition on which `publish` may write
 
     @contextmanager
-    def create(self, name: str, memory_budget: int) -> Iterator[Writer]:
+    def create(self, name: str, memory_budget: int) -> Iterator[ByteSink]:
         upload = _Upload(partial(self._request, name), memory_budget)
         try:
             yield upload

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import sharded_ckpt
 from tests.cli.running import as_json, cli, data_files, flip, refusal
+from tests.storage.states import never_commit
 from tests.support import ranks, training
 from tests.support.compare import assert_identical
 
@@ -173,7 +174,7 @@ def test_ls_is_in_save_order_and_marks_what_is_incomplete(tmp_path):
     for name, state in {"z": {"step": 30}, "b": {"global_step": torch.tensor(10)}, "lost": {}, "killed": {}}.items():
         sharded_ckpt.save(tmp_path / name, state | {"w": torch.ones(3)})
     data_files(tmp_path / "lost")[0].unlink()
-    (tmp_path / "killed/sharded_ckpt.json").unlink()
+    never_commit(tmp_path / "killed")
     torch.save({"step": 5}, tmp_path / "old.pt")
     (tmp_path / "logs").mkdir()
     rows = as_json("ls", tmp_path)["checkpoints"]

@@ -42,7 +42,7 @@ def save_each_both_ways(root):
     import transformers
 
     from accelerate_ckpt.peft_weights import left_out_of_a_save
-    from sharded_ckpt.adapters.state import LiveState
+    from sharded_ckpt.adapters.live_state import LiveState
 
     sizes = {"vocab_size": 7, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     for case, adapter in (EXPORTED | REFUSED).items():

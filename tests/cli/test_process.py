@@ -17,9 +17,10 @@ import torch
 
 import sharded_ckpt
 from sharded_ckpt.cli.main import app
-from sharded_ckpt.export.destination import Destination
-from sharded_ckpt.export.hugging_face import LAYOUT
+from sharded_ckpt.formats.base import small_file
+from sharded_ckpt.formats.registry import FORMATS
 from sharded_ckpt.options import Options
+from sharded_ckpt.saving.export import Export
 from tests.cli.running import cli, refusal
 from tests.support import ranks
 
@@ -75,13 +76,13 @@ def test_progress_is_shown_only_on_a_terminal(large):
             while chunk := terminal.read(4096):
                 shown += chunk
         assert run.stdout.read().startswith(b"{") and run.wait() == 0
-    assert b"Verifying" in shown and b"201.3/201.3 MB" in shown
+    assert b"Checkpoint verify" in shown and b"201.3/201.3 MB" in shown
 
 
 def test_a_terminated_export_leaves_nothing(large, tmp_path):
     arguments = [sys.executable, "-m", "sharded_ckpt", "export", large / "a", tmp_path / "a.safetensors"]
     with subprocess.Popen([*arguments, "--memory-budget", "64KiB"], stderr=subprocess.PIPE) as run:
-        while run.poll() is None and not list(tmp_path.glob("*/files/a.safetensors")):
+        while run.poll() is None and not list(tmp_path.glob(".*-part-0")):
             time.sleep(0.01)
         run.terminate()
         assert (run.stderr.read(), run.wait()) == (b"", 128 + signal.SIGTERM)
@@ -89,22 +90,26 @@ def test_a_terminated_export_leaves_nothing(large, tmp_path):
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_an_export_clears_what_a_killed_one_left_and_spares_a_live_one(tmp_path, exists):
+def test_an_export_clears_what_a_killed_one_left_and_shuts_out_a_live_one(tmp_path, exists):
     sharded_ckpt.save(tmp_path / "source", {"model": {"weight": torch.ones(2)}})
     (tmp_path / "out/hf" if exists else tmp_path / "out").mkdir(parents=True)
     arguments = ("export", tmp_path / "source", tmp_path / "out/hf", "--format", "hf")
 
-    def be_killed_in_mid_export():
-        with Destination(str(tmp_path / "out/hf"), Options(), LAYOUT, force=False).writing() as output:
-            with output.create("model.safetensors") as stream:
-                stream.write(b"half")
-            assert "Another export is writing hf" in refusal(*arguments)
-            os.kill(os.getpid(), signal.SIGKILL)
+    def export_and_then(action):
+        def files():
+            yield small_file("model.safetensors", b"half")
+            action()
 
-    assert ranks.run(1, be_killed_in_mid_export, init=False, may_die=[0])[0].exitcode == -signal.SIGKILL
-    assert list(tmp_path.rglob(".*/files/model.safetensors"))
+        Export(str(tmp_path / "out/hf"), FORMATS["hf"], Options(), force=True).write(files())
+
+    killed = ranks.run(1, export_and_then, lambda: os.kill(os.getpid(), signal.SIGKILL), init=False, may_die=[0])
+    assert killed[0].exitcode == -signal.SIGKILL and list(tmp_path.rglob(".*-part-0"))
+    assert not list(tmp_path.glob("out/hf/[!.]*"))
     cli(*arguments)
     assert not list(tmp_path.rglob(".*"))
+    whole = {path.name: path.read_bytes() for path in (tmp_path / "out/hf").iterdir()}
+    assert "another job saved" in ranks.error_of(export_and_then, lambda: cli(*arguments, "--force"))
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out/hf").iterdir()} == whole
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -119,8 +124,12 @@ def test_memory_stays_near_the_budget(large, tmp_path):
     }
 
     def growth(arguments, status):
-        for name in ("cli.diff", "cli.export", "export.dcp"):
+        for name in (
+            "cli.diff",
+            "cli.export",
+        ):
             importlib.import_module(f"sharded_ckpt.{name}")
+        importlib.import_module("torch.distributed.checkpoint")
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before, mapped = status_of("VmRSS"), status_of("RssFile")
         cli(*arguments, "--memory-budget", BUDGET, status=status)

@@ -161,9 +161,9 @@ def test_diff_sees_through_formats_and_layouts(made):
 
 
 def test_ls_finds_each_frameworks_step(made):
-    rows = as_json("ls", made.root)["checkpoints"] + as_json("ls", made.root / "trainer")["checkpoints"]
-    assert [(row["name"], row["step"], row["step_from"], row["format"]) for row in rows] == [
-        ("bare", 3, "step", "a sharded-ckpt folder"),
-        *((f"{layout}.ckpt", 3, "global_step", "a sharded-ckpt folder") for layout in LAYOUTS),
-        ("checkpoint-2", 2, "trainer_state.global_step", "a sharded-ckpt folder"),
+    rows = as_json("ls", made.root)["checkpoints"]
+    assert [(row["name"], row["step"], row["producer"], row["format"]) for row in rows] == [
+        ("bare", 3, "sharded-ckpt", "a sharded-ckpt folder"),
+        *((f"{layout}.ckpt", 3, "Lightning", "a sharded-ckpt folder") for layout in LAYOUTS),
+        *((f"{run}/checkpoint-2", 2, "transformers.Trainer", "a sharded-ckpt folder") for run in ("trainer", "lora")),
     ]

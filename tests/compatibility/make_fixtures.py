@@ -21,8 +21,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import accelerate_ckpt
 import sharded_ckpt
 from lightning_ckpt import ShardedCheckpointIO
-from sharded_ckpt.formats.manifest import FORMAT_VERSION
-from sharded_ckpt.saving import sharing
+from sharded_ckpt.formats.native.manifest import FORMAT_VERSION
+from sharded_ckpt.saving import hard_links
 from tests.support import ranks
 from tests.support.accelerate_runs import Remembers, Run, next_draws
 from tests.support.lightning_runs import task_for, trainer_for
@@ -107,7 +107,7 @@ def half_frozen(step):
 def with_kept_files(path):
     """A second save, whose kept files also hold the first one's values."""
     socket.gethostname = lambda: "node"
-    sharing._MIN_CHECKPOINT_BYTES = 0
+    hard_links._MIN_CHECKPOINT_BYTES = 0
     mesh = init_device_mesh("cpu", (WORLD_SIZE,))
     for step in (1, 2):
         state = half_frozen(step)

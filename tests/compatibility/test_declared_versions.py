@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from sharded_ckpt import CheckpointError
-from sharded_ckpt.hosting.versions import SUPPORTED, require_version
+from sharded_ckpt.integration.versions import SUPPORTED, require_version
 from tests.support.ranks import ROOT
 
 

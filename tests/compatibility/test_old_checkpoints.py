@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import accelerate_ckpt
 import sharded_ckpt
 from lightning_ckpt import ShardedCheckpointIO
-from sharded_ckpt.formats.manifest import FORMAT_VERSION
+from sharded_ckpt.formats.native.manifest import FORMAT_VERSION
 from tests.compatibility.make_fixtures import SAVED_AT, WORLD_SIZE, WRITERS, Own, half_frozen, own_value, plain_values
 from tests.support import ranks
 from tests.support.accelerate_runs import Remembers, Run, next_draws

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import sharded_ckpt
 from sharded_ckpt.ranks.store_team import StoreTeam
-from sharded_ckpt.saving import background
+from sharded_ckpt.saving import saver as saving
 from sharded_ckpt.storage import local
 from tests.engine.test_resume import assert_resumed, load_and_train, start
 from tests.storage.states import before, loaded_step, nodes, save, state_at
@@ -104,7 +104,7 @@ def test_an_old_checkpoint_goes_only_once_the_new_one_has_committed(tmp_path):
         save(tmp_path / "1", 1)
         gate = slow_disk()
         sharded_ckpt.save_async(tmp_path / "2", state_at(2))
-        background.after_commit(lambda: sharded_ckpt.remove(tmp_path / "1"))
+        saving.saver.after_commit(lambda: sharded_ckpt.remove(tmp_path / "1"))
         time.sleep(0.3)
         assert len(os.listdir(tmp_path / "1")) == 3
         dist.barrier()
@@ -113,7 +113,7 @@ def test_an_old_checkpoint_goes_only_once_the_new_one_has_committed(tmp_path):
         pending = sharded_ckpt.save_async(tmp_path / "3", state_at(3, 20_000))
         while dist.get_rank() == 0 and not pending.done():  # one rank asks before the failure, and one after it
             time.sleep(0.01)
-        background.after_commit(lambda: sharded_ckpt.remove(tmp_path / "2"))
+        saving.saver.after_commit(lambda: sharded_ckpt.remove(tmp_path / "2"))
         error_of(pending.wait)
         return sharded_ckpt.latest(tmp_path)
 
@@ -139,13 +139,13 @@ def test_a_failure_is_raised_on_every_rank_at_the_next_call_and_only_once(tmp_pa
 def test_a_later_step_that_fails_on_one_rank_does_not_strand_the_others(tmp_path, settles):
     def next_call():
         if settles:
-            background.settle()
+            saving.saver.settle()
         save(tmp_path, 2)
 
     def job():
         sharded_ckpt.save_async(tmp_path, state_at(1))
         if dist.get_rank() == 1:
-            background.after_commit(lambda: os.symlink("ckpt", tmp_path / "absent" / "last"))
+            saving.saver.after_commit(lambda: os.symlink("ckpt", tmp_path / "absent" / "last"))
         message = error_of(next_call)
         dist.barrier()
         save(tmp_path, 3)
@@ -157,11 +157,11 @@ def test_a_later_step_that_fails_on_one_rank_does_not_strand_the_others(tmp_path
 
 EXITING = """
 import multiprocessing, resource, sys, time, torch, sharded_ckpt
-from sharded_ckpt.formats import datafile
+from sharded_ckpt.saving import rank_files
 
 def main():
-    write = datafile.write
-    datafile.write = lambda *args: (time.sleep(0.5), write(*args))[1]  # so that the exit comes first
+    write = rank_files.write_file
+    rank_files.write_file = lambda *args: (time.sleep(0.5), write(*args))[1]  # so that the exit comes first
     {prelude}
     sharded_ckpt.save_async({path!r}, {{"weights": torch.arange(3_000_000)}}, **{options!r})
 
@@ -209,7 +209,7 @@ def test_a_save_outlasts_the_process_group(tmp_path):
 
 def test_500_saves_leave_memory_threads_files_and_the_store_flat(tmp_path):
     def usage():
-        background.settle()
+        saving.saver.settle()
         dist.barrier()
         time.sleep(0.5)  # for threads that are on their way out
         keys, process = dist.group.WORLD.get_group_store().num_keys(), psutil.Process()
@@ -218,7 +218,7 @@ def test_500_saves_leave_memory_threads_files_and_the_store_flat(tmp_path):
 
     def job():
         state, buffers, measured = state_at(1, 2000), set(), []
-        before(StoreTeam, "finish", lambda _: buffers.add(background._stage._buffer.data_ptr()))
+        before(StoreTeam, "finish", lambda _: buffers.add(saving.saver._stage._buffer.data_ptr()))
         for count in (50, 450):
             for number in range(count):
                 # Every tenth is on separate disks, and so opens links for its copies.
@@ -241,8 +241,8 @@ def test_cuda_tensors_are_staged_in_pinned_memory_after_the_work_that_makes_them
                 weights.fill_(step)
                 sharded_ckpt.save_async(tmp_path, {"weights": weights, "strided": weights.T[::2]})
                 weights.fill_(-1)
-            assert background._stage._buffer.is_pinned()
-            pointers.add(background._stage._buffer.data_ptr())
+            assert saving.saver._stage._buffer.is_pinned()
+            pointers.add(saving.saver._stage._buffer.data_ptr())
             assert all((tensor == step).all() for tensor in sharded_ckpt.read(tmp_path).values())
         return len(pointers)
 

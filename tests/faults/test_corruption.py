@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sharded_ckpt
-from sharded_ckpt.formats.manifest import MANIFEST
+from sharded_ckpt.formats.native.manifest import MANIFEST
 from tests.storage.states import data_file, flip_bit, loaded_step, save, state_at
 from tests.support import ranks
 from tests.support.ranks import error_of, our_warnings, the_same

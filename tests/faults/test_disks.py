@@ -168,7 +168,7 @@ def test_two_jobs_that_save_to_one_path_never_mix(tmp_path, disks):
 
 def test_two_jobs_that_each_win_on_one_disk_keep_each_others_files(tmp_path):
     def job(name):
-        rank, publish = dist.get_rank(), commit.publish
+        rank, publish = dist.get_rank(), local.LocalFolder.publish
 
         def crossed(*args):
             (tmp_path / f"ready-{name}-{rank}").touch()
@@ -183,8 +183,8 @@ def test_two_jobs_that_each_win_on_one_disk_keep_each_others_files(tmp_path):
             (tmp_path / f"written-{name}-{rank}").touch()
             wait_for(tmp_path / f"written-{3 - name}-{rank}")
 
-        commit.publish = crossed
-        before(commit, "reserve", once_both_have_written)
+        local.LocalFolder.publish = crossed
+        before(commit.Commit, "publish_manifest", once_both_have_written)
         save("ckpt", name)
 
     two_jobs(job, nodes(tmp_path, *"ab"))

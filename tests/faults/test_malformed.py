@@ -20,7 +20,8 @@ import torch
 import xxhash
 
 import sharded_ckpt
-from sharded_ckpt.formats import datafile, manifest, values
+from sharded_ckpt.formats.native import manifest, values
+from sharded_ckpt.formats.native.data_file import BLOCK_SIZE
 from tests.faults.journal import snapshot
 from tests.storage.states import data_file, state_at
 from tests.support import ranks
@@ -225,7 +226,7 @@ def test_fuzzed_data_file_headers(folder):
             header = json.dumps(mutated(json.loads(sound[8:end]), chance)).encode()
             length = len(header) if chance.random() < 0.9 else chance.choice((0, 1, len(header) - 1, 2**40, 2**64 - 1))
             body = length.to_bytes(8, "little") + header + sound[end:-8]
-            assert len(body) < datafile.BLOCK_SIZE
+            assert len(body) < BLOCK_SIZE
             file.write_bytes(body + (table := xxhash.xxh3_64_digest(body)))
             content["files"][0].update(size=len(body) + len(table), checksum=xxhash.xxh3_64_hexdigest(table))
             write_manifest(folder, content)

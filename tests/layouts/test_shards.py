@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded_ckpt
-from sharded_ckpt.adapters.shards import FlatRange
 from sharded_ckpt.planning.boxes import Box
 from sharded_ckpt.planning.reads import overlaps
+from sharded_ckpt.state.shards import FlatRange
 from tests.layouts.cases import contents, run_checks
 from tests.support import ranks
 from tests.support.compare import assert_identical

@@ -53,7 +53,7 @@ def test_the_messages_that_the_command_rewords_are_in_the_source():
 def test_the_engines_calls_options_and_report_are_all_listed():
     page = "docs/engine.md"
     calls = {code_in(row[0])[0].partition("(")[0] for row in rows(page, "Call")}
-    assert calls == set(sharded_ckpt.__all__) - {"CheckpointError"}
+    assert calls == {name for name in sharded_ckpt.__all__ if not name.endswith("Error")}
     fields = {name for row in rows(page, "Field") for name in code_in(row[0])}
     assert fields == {each.name for each in dataclasses.fields(LoadReport)}
     defaults = {code_in(name)[0]: code_in(default) for name, default, _ in rows(page, "Option")}

@@ -52,13 +52,13 @@ def as_launched_with(config_text):
     import accelerate.accelerator
     from accelerate.commands import launch
 
-    from accelerate_ckpt import automatic
+    from accelerate_ckpt import patches
     from tests.support.accelerate_runs import Run
 
     file = Path(f"config-{os.getpid()}.yaml")
     file.write_text(f"distributed_type: MULTI_GPU\nnum_processes: 2\n{config_text}")
     launch._validate_launch_command(launch.launch_command_parser().parse_args(["--config_file", str(file), "a.py"]))
-    automatic.attach(accelerate.accelerator)  # as the start-up hook would, had the fork server not imported it already
+    patches.attach(accelerate.accelerator)  # as the start-up hook would, had the fork server not imported it already
     return Run("ddp")
 
 

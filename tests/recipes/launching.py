@@ -54,13 +54,13 @@ def _as_a_rank(words):
     import accelerate.accelerator
     from accelerate.commands import launch as launcher
 
-    from accelerate_ckpt import automatic
+    from accelerate_ckpt import patches
 
     if words[0] == "accelerate":
         # It reads the config file, and stops short of starting the processes.
         launcher.deepspeed_launcher = lambda args: os.environ.update(launcher.prepare_deepspeed_cmd_env(args)[1])
         launcher.launch_command(launcher.launch_command_parser().parse_args(words[2:]))
-    automatic.attach(accelerate.accelerator)  # as the start-up hook would, had the fork server not imported it already
+    patches.attach(accelerate.accelerator)  # as the start-up hook would, had the fork server not imported it already
     sys.argv = words[next(index for index, word in enumerate(words) if word.endswith(".py")) :]
     sys.path.insert(0, str(EXAMPLES))
     with contextlib.redirect_stdout(io.StringIO()) as output:

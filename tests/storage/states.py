@@ -9,7 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import sharded_ckpt
-from sharded_ckpt.formats import manifest
+from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native.file_names import claim_name
+from sharded_ckpt.storage.local import LocalFolder
 from tests.support.compare import assert_identical
 from tests.support.training import rank_and_size
 
@@ -86,6 +88,11 @@ def debris(folder):
     """The names in a folder that its manifest does not account for."""
     described = manifest.decode(Path(folder, manifest.MANIFEST).read_bytes(), str(folder))
     return sorted({*os.listdir(folder)} - {manifest.MANIFEST, *(file.name for file in described.files)})
+
+
+def never_commit(path):
+    """Turn a checkpoint into what a kill just before its commit would have left."""
+    (path / manifest.MANIFEST).rename(path / claim_name(manifest.peek(LocalFolder(str(path)))[1], 0))
 
 
 def before(owner, name, action):

@@ -11,7 +11,7 @@ import time
 import pytest
 import torch.distributed as dist
 
-from sharded_ckpt import progress
+from sharded_ckpt import reporting
 from sharded_ckpt.storage import local
 from tests.storage.states import before, loaded_step, save
 from tests.support import ranks
@@ -21,7 +21,7 @@ ROWS = 40_000  # 10.2 MB
 
 def slow_save_and_load(path, read_from="auto"):
     """Returns this rank's log."""
-    progress.QUIET_SECONDS = progress.LOG_EVERY_SECONDS = 0.1
+    reporting.QUIET_SECONDS = reporting.LOG_EVERY_SECONDS = 0.1
     before(local._Writer, "write", lambda *_: time.sleep(0.15))
     before(local._Reader, "read_into", lambda *_: time.sleep(0.05))
     logger = logging.getLogger("sharded_ckpt")
@@ -53,13 +53,14 @@ def test_a_terminal_gets_one_line_that_is_redrawn_and_then_cleared(tmp_path):
         dist.barrier()
         return shown.decode().removesuffix("end\r\n"), log
 
-    (shown, log), (elsewhere, _) = ranks.run(2, job)
-    assert re.search(r"Checkpoint save \[#+-*\] \d+%", shown) and "Checkpoint load" in shown
-    assert shown.endswith("\r\x1b[K") and "\n" not in shown and "Working" not in log and not elsewhere
+    (shown, log), (elsewhere, _) = ranks.run(2, job, env={"TERM": "xterm"})
+    assert re.search(r"Checkpoint save .*/10.2 MB", shown) and "Checkpoint load" in shown
+    assert shown.endswith("\x1b[2K") and shown.count("\n") == shown.count("\x1b[1A")  # each line is taken back
+    assert "Working" not in log and not elsewhere
 
 
 def test_a_quick_save_shows_no_progress(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 60)  # on a busy machine nothing is quick
+    monkeypatch.setattr(reporting, "QUIET_SECONDS", 60)  # on a busy machine nothing is quick
     monkeypatch.setattr(logging.getLogger("sharded_ckpt"), "handlers", [caplog.handler])
     with caplog.at_level(logging.INFO, "sharded_ckpt"):
         save(tmp_path, 1)

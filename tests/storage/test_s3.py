@@ -79,10 +79,11 @@ def test_ranks_read_their_own_ranges_in_parallel(bucket):
         return int(last) - int(first)
 
     save(bucket.url, 1, ROWS, storage_options=bucket.options)
-    with Proxy(bucket, Overlap(lambda request: ranges(request) > 2 * MiB)) as proxy:
+    with Proxy(bucket, Overlap(lambda request: ranges(request) > 2 * MiB and "rank-" in request.path)) as proxy:
         assert ranks.run(2, loaded_step, bucket.url, ROWS, storage_options=proxy.bucket.options) == [1, 1]
     assert all("Range" in each.headers for each in proxy.requests if each.method == "GET" and "sharded" in each.path)
-    assert sum(map(ranges, proxy.requests)) < 1.5 * ROWS * 256, "each rank fetches its half, rounded to blocks"
+    for_data = [each for each in proxy.requests if each.path.endswith(".safetensors")]
+    assert ROWS * 256 < sum(map(ranges, for_data)) < 1.5 * ROWS * 256, "each rank fetches its half, rounded to blocks"
     assert proxy.rule.most > 2
 
 

@@ -274,7 +274,7 @@ def test_a_failed_save_leaves_no_link_and_harms_nothing(tmp_path):
             raise OSError(errno.ENOSPC, "No space left on device")
 
         if dist.get_rank() == 0:
-            sharded_ckpt.saving.commit.reserve = full
+            sharded_ckpt.storage.local.LocalFolder.reserve = full
         return error_of(sharded_ckpt.save, tmp_path / "1", weights(1))
 
     assert all("No space" in message for message in ranks.run(2, job))

@@ -11,7 +11,7 @@ from accelerate.commands.config.update import update_config
 from accelerate.commands.env import env_command, env_command_parser
 
 import sharded_ckpt
-from sharded_ckpt.hosting import switches
+from sharded_ckpt.integration import switches
 from tests.support import ranks
 from tests.support.training import uninterrupted_losses
 

@@ -23,9 +23,9 @@ def switch_on():
     """What the start-up hook does when Accelerate is imported with the variable set; the ranks have it imported."""
     import accelerate.accelerator
 
-    from accelerate_ckpt import automatic
+    from accelerate_ckpt import patches
 
-    automatic.attach(accelerate.accelerator)
+    patches.attach(accelerate.accelerator)
 
 
 def train(

@@ -1,7 +1,6 @@
 """`ModelCheckpoint` and `ckpt_path` behave as on stock."""
 
 import os
-import signal
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -16,9 +15,8 @@ import sharded_ckpt
 from lightning_ckpt import ShardedCheckpointIO
 from sharded_ckpt.storage.local import LocalFolder
 from tests.support import ranks
-from tests.support.compare import assert_identical
 from tests.support.lightning_runs import Task, checkpoints_in, once, task_for, trainer_for
-from tests.support.training import batch, by_name, stored_by_name, uninterrupted_losses
+from tests.support.training import uninterrupted_losses
 
 SCORES = [5.0, 2.0, 4.0, 1.0, 3.0]
 
@@ -209,41 +207,6 @@ def test_the_link_never_dangles_while_checkpoints_rotate(tmp_path, monkeypatch):
     assert dangled
     assert not any(dangled)
     assert listing(tmp_path) == {"last.ckpt": ("step=3.ckpt", 3), "step=3.ckpt": (False, 3)}
-
-
-def test_slurms_signal_commits_one_step_before_the_job_is_requeued(tmp_path):
-    """The signal finds rank 0 before an optimizer step, and rank 1 after it."""
-    scontrol = tmp_path / "scontrol"
-    scontrol.write_text(f"#!/bin/sh\ncp -r {tmp_path}/hpc_ckpt_1.ckpt {tmp_path}/as-requeued\n")
-    scontrol.chmod(0o755)
-
-    class Signalled(pl.Callback):
-        def on_before_optimizer_step(self, trainer, task, optimizer):
-            self.signal(trainer, rank=0, step=2)
-
-        def on_train_batch_end(self, trainer, *_):
-            self.signal(trainer, rank=1, step=3)
-
-        def signal(self, trainer, rank, step):
-            if (trainer.global_rank, trainer.global_step) == (rank, step):
-                self.state = by_name(trainer.lightning_module, trainer.optimizers[0])
-                trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
-
-    def fit():
-        plugins, callback = [ShardedCheckpointIO(async_save=True)], Signalled()
-        trainer_for("ddp", max_steps=3, callbacks=[callback], plugins=plugins, default_root_dir=tmp_path).fit(
-            Unlogged()
-        )
-        return callback.state
-
-    class Unlogged(Task):
-        def training_step(self, _):
-            return self.net(batch(self.global_step))
-
-    state, _ = ranks.run(2, fit, env={"SLURM_JOB_ID": "1", "PATH": f"{tmp_path}:{os.environ['PATH']}"})
-    tree = sharded_ckpt.read(tmp_path / "as-requeued")
-    assert tree["global_step"] == 2
-    assert_identical(stored_by_name(tree["state_dict"], tree["optimizer_states"][0]), state)
 
 
 def test_a_save_over_a_stock_folder_replaces_it(tmp_path):

@@ -1,1 +1,1 @@
-"""Other tools' checkpoints as sources. Reading one never needs the tool that wrote it."""
+"""What the readers of other tools' formats share. Reading one never needs the tool that wrote it."""

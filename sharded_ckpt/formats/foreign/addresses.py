@@ -6,8 +6,8 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from sharded_ckpt.formats.stored import StoredTensor
 from sharded_ckpt.planning.boxes import Box, Shape, row_major_strides, whole
+from sharded_ckpt.state.stored import StoredTensor
 
 
 class Record(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):
@@ -38,7 +38,7 @@ class Enclosed(NamedTuple):
     length: int
 
 
-class Listed(NamedTuple):
+class InSafetensors(NamedTuple):
     """The file is a safetensors file, and lists the box under this key."""
 
     key: str

@@ -1,21 +1,20 @@
 """Plain names for another tool's weights and optimizer state, as far as the files alone settle them."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.errors import CheckpointError, some
 from sharded_ckpt.planning.boxes import Shape
+from sharded_ckpt.state.stored import is_tensor
+from sharded_ckpt.state.tree import is_optimizer, parameter_keys, walk, with_nodes, with_prefix_renamed
 
 # Wrappers' attributes that nobody would name a submodule after. DDP's `module` is not one of them.
 _WRAPPER_PARTS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
 _NEVER_TRAINED = ("running_mean", "running_var")
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, StoredTensor | torch.Tensor)
 
 
 def is_weights(value: Any) -> bool:
@@ -27,24 +26,8 @@ def is_weights(value: Any) -> bool:
     )
 
 
-def is_optimizer(value: Any) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("state"), dict):
-        return False
-    groups = value.get("param_groups")
-    return isinstance(groups, list) and all(
-        isinstance(group, dict)
-        and isinstance(group.get("params"), list)
-        and all(type(key) in (int, str) for key in group["params"])
-        for group in groups
-    )
-
-
-def keys_of(optimizer: Mapping[str, Any]) -> list[Any]:
-    return [key for group in optimizer["param_groups"] for key in group["params"]]
-
-
 def is_positional(value: Any) -> bool:
-    return is_optimizer(value) and int in map(type, keys_of(value))
+    return is_optimizer(value) and int in map(type, parameter_keys(value))
 
 
 def state_at(optimizer: Mapping[str, Any], key: Any) -> Mapping[Any, Any]:
@@ -55,7 +38,7 @@ def state_at(optimizer: Mapping[str, Any], key: Any) -> Mapping[Any, Any]:
 
 def with_names(optimizer: Mapping[str, Any], names: Mapping[Any, str]) -> dict[str, Any]:
     """Rekey an optimizer. Parameters that `names` leaves out are dropped; state that is no parameter's is set aside."""
-    listed = {spelling for key in keys_of(optimizer) for spelling in (key, str(key))}
+    listed = {spelling for key in parameter_keys(optimizer) for spelling in (key, str(key))}
     unowned = {key: state for key, state in optimizer["state"].items() if key not in listed}
     groups = [
         {key: value for key, value in group.items() if key != "param_names"}
@@ -69,7 +52,7 @@ def with_names(optimizer: Mapping[str, Any], names: Mapping[Any, str]) -> dict[s
 def respelled(value: Any, spell: Callable[[str], str]) -> Any:
     """Weights or an optimizer under other names. Unchanged if that would make two names equal."""
     if is_optimizer(value):
-        old = [key for key in (*keys_of(value), *value["state"]) if type(key) is str]
+        old = [key for key in (*parameter_keys(value), *value["state"]) if type(key) is str]
     else:
         old = [key for key in value if type(key) is str] if type(value) in (dict, OrderedDict) else []
     new = {name: spell(name) for name in old}
@@ -95,8 +78,8 @@ def plainly_named(value: Any) -> Any:
     if is_positional(value):
         listed = [group.get("param_names") for group in value["param_groups"]]
         names = [name for each in listed if isinstance(each, list) for name in each if type(name) is str]
-        if len(set(names)) == len(names) == len(keys_of(value)):
-            value = with_names(value, dict(zip(keys_of(value), names, strict=True)))
+        if len(set(names)) == len(names) == len(parameter_keys(value)):
+            value = with_names(value, dict(zip(parameter_keys(value), names, strict=True)))
     return respelled(value, without_wrappers)
 
 
@@ -135,7 +118,7 @@ def names_from_weights(optimizer: Mapping[str, Any], weights: Mapping[str, Any])
                 return None
             found += earliest
         names.update(zip(group["params"], found, strict=True))
-    return names if len(set(names.values())) == len(keys_of(optimizer)) else None
+    return names if len(set(names.values())) == len(parameter_keys(optimizer)) else None
 
 
 def _may_be_trained(name: str, dtype: torch.dtype) -> bool:
@@ -148,18 +131,35 @@ def _first_fits(states: Sequence[Mapping[Any, Any]], candidates: Iterable[tuple[
     return [name for name in found if name is not None]
 
 
-def map_entries(value: Any, convert: Callable[[Any], Any]) -> Any:
+def _is_entry(node: Any) -> bool:
+    return is_optimizer(node) or (is_weights(node) and not any(map(is_optimizer, node.values())))
+
+
+def map_entries(tree: Any, convert: Callable[[Any], Any]) -> Any:
     """Convert everything in a tree that looks like weights or an optimizer."""
-    if is_optimizer(value) or (is_weights(value) and not any(map(is_optimizer, value.values()))):
-        return convert(value)
-    if type(value) is list:
-        return [map_entries(child, convert) for child in value]
-    if type(value) in (dict, OrderedDict):
-        return type(value)((key, map_entries(child, convert)) for key, child in value.items())
-    return value
+    return with_nodes(tree, {path: convert(entry) for path, entry in walk(tree, _is_entry)})
 
 
 def entries_within(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_entries(tree, found.append)
-    return found
+    return [entry for _, entry in walk(tree, _is_entry)]
+
+
+def with_prefixes_renamed(tree: dict[Any, Any], prefixes: Mapping[str, str]) -> dict[Any, Any]:
+    """The commands' `--rename`, applied to every module and optimizer of a tree."""
+    if not prefixes:
+        return tree
+    spell = functools.partial(with_prefix_renamed, rename=prefixes)
+    seen: list[str] = []
+
+    def rename(entry: Any) -> Any:
+        old = dict.fromkeys(parameter_keys(entry) if is_optimizer(entry) else entry)
+        seen.extend(map(str, old))
+        if len(set(map(spell, old))) < len(old):
+            raise CheckpointError("--rename makes two names equal. Use prefixes that keep them apart.")
+        return respelled(entry, spell)
+
+    result: dict[Any, Any] = map_entries(tree, rename)
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in seen):
+            raise CheckpointError(f"--rename: no name starts with {prefix!r}. The names are {some(seen, 4)}.")
+    return result

@@ -17,7 +17,7 @@ from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.foreign.pickles import Call, Global
 from sharded_ckpt.formats.foreign.spans import FREE_BYTES, MAX_GROWTH
 from sharded_ckpt.formats.foreign.torch_file import Storage
-from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.state.stored import StoredTensor
 
 # Hashing a tuple visits every tuple within it, however often it repeats.
 _MAX_NESTED_TUPLES = 20_000

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from sharded_ckpt.formats.stored import StoredTensor
 from sharded_ckpt.planning.boxes import Box, Shape
+from sharded_ckpt.state.stored import StoredTensor
 
 T = TypeVar("T")
 
 
-class Piece(NamedTuple):
+class StoredPiece(NamedTuple):
     box: Box
     dtype: torch.dtype
     file: str
@@ -25,7 +25,7 @@ class Assembler:
         self._shared: dict[Any, Any] = {}
         self._count = 0
 
-    def tensor(self, name: str, pieces: Iterable[Piece], shape: Shape | None = None) -> StoredTensor:
+    def tensor(self, name: str, pieces: Iterable[StoredPiece], shape: Shape | None = None) -> StoredTensor:
         """With no shape given, the pieces' extent is taken for it. Replicas may repeat a box."""
         listed = list({piece.box: piece for piece in pieces}.values())
         if len({(piece.dtype, len(piece.box.offset), len(piece.box.size)) for piece in listed}) != 1:

@@ -3,13 +3,11 @@
 import math
 from typing import NamedTuple
 
-import msgspec
-
-from sharded_ckpt.formats.datafile import MAX_HEADER_BYTES, SAFETENSORS_DTYPES
 from sharded_ckpt.formats.foreign.addresses import tensor_at
-from sharded_ckpt.formats.foreign.spans import Span, Unusable, counts, damaged, parsing
-from sharded_ckpt.formats.stored import StoredTensor
+from sharded_ckpt.formats.foreign.spans import Span, UnreadableError, counts, damaged, parsing
+from sharded_ckpt.formats.safetensors_header import MAX_HEADER_BYTES, SAFETENSORS_DTYPES, decode_header
 from sharded_ckpt.memory import DTYPES
+from sharded_ckpt.state.stored import StoredTensor
 
 _NEWER = {"F8_E8M0": "float8_e8m0fnu", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()} | {
@@ -31,14 +29,13 @@ def parse(file: Span) -> Header:
     if length > MAX_HEADER_BYTES:
         raise damaged(file.where, "it does not begin as a safetensors file does")
     with parsing(file.where):
-        listing = msgspec.json.decode(file.read(8, length), type=dict)
-        metadata = dict(listing.pop("__metadata__", None) or {})
+        listing, metadata = decode_header(file.read(8, length))
         tensors, ranges = {}, []
         for name, listed in listing.items():
-            if listed["dtype"] not in _DTYPES:
-                raise Unusable(f"{file.where} holds {name} as {listed['dtype']}, which we cannot read. Convert it.")
-            dtype, shape = _DTYPES[listed["dtype"]], counts(listed["shape"])
-            start, stop = counts(listed["data_offsets"])
+            if listed.dtype not in _DTYPES:
+                raise UnreadableError(f"{file.where} holds {name} as {listed.dtype}, which we cannot read. Convert it.")
+            dtype, shape = _DTYPES[listed.dtype], counts(listed.shape)
+            start, stop = counts(listed.data_offsets)
             if stop - start != math.prod(shape) * dtype.itemsize:
                 raise damaged(file.where, f"the bytes of {name} do not fit its shape")
             tensors[name] = tensor_at(file.name, dtype, shape, 8 + length + start)

@@ -2,7 +2,6 @@
 
 import functools
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,17 +9,19 @@ from typing import Any
 import torch
 from msgspec.structs import astuple, replace
 
-from sharded_ckpt.errors import CheckpointError, Damaged, some
+from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, some
+from sharded_ckpt.formats.base import FileFacts, Source, TreeRequest
 from sharded_ckpt.formats.foreign import names, torch_file
 from sharded_ckpt.formats.foreign.addresses import Enclosed, Raw, tensor_at
-from sharded_ckpt.formats.foreign.data_file import ForeignFile
+from sharded_ckpt.formats.foreign.foreign_file import ForeignFile
 from sharded_ckpt.formats.foreign.objects import Builder, nodes_within
 from sharded_ckpt.formats.foreign.pickles import Call, Global
-from sharded_ckpt.formats.foreign.spans import InMemory, Span, Unusable, damaged, parsing
-from sharded_ckpt.formats.stored import FileFacts, Source, StoredTensor, View
+from sharded_ckpt.formats.foreign.spans import InMemory, Span, UnreadableError, damaged, parsing
 from sharded_ckpt.memory import bytes_of
-from sharded_ckpt.notices import warn
-from sharded_ckpt.planning.boxes import span
+from sharded_ckpt.planning.boxes import KeyPath, dotted, span
+from sharded_ckpt.reporting import warn
+from sharded_ckpt.state.stored import StoredTensor
+from sharded_ckpt.state.tree import PerRank, map_tree
 from sharded_ckpt.storage.base import Folder
 
 _INERT = (Call, Global, torch_file.Storage)
@@ -58,34 +59,28 @@ class Embedded:
 
 
 @dataclass
-class PerRank:
-    """Each saving rank's own value."""
-
-    values: dict[int, Any]
-    streams: bool = False  # random streams stay with their rank at any world size, and know whose they are
-
-
-@dataclass
-class Broken:
+class UnreadableEntry:
     """An entry that cannot be read, which is an error only for a load that wants it."""
 
     reason: str
     is_damage: bool = False
 
-    def error(self, name: str) -> CheckpointError:
-        return (Damaged if self.is_damage else CheckpointError)(f"{name} cannot be read: {self.reason}")
+    def error(self, path: KeyPath) -> CheckpointError:
+        return (CheckpointDamagedError if self.is_damage else CheckpointError)(
+            f"{dotted(path)} cannot be read: {self.reason}"
+        )
 
 
-def or_broken(describe: Callable[..., Any], *args: Any) -> Any:
+def or_unreadable(describe: Callable[..., Any], *args: Any) -> Any:
     try:
         return describe(*args)
-    except Unusable as error:
-        return Broken(str(error), isinstance(error, Damaged))
+    except UnreadableError as error:
+        return UnreadableEntry(str(error), isinstance(error, CheckpointDamagedError))
 
 
 @dataclass
 class ForeignSource(Source):
-    kind: str  # such as "a DeepSpeed folder"
+    kind: str
     contents: dict[Any, Any]
     offered: dict[Any, Any] = field(default_factory=dict)  # other names for parts of it, given only when asked for
     world_size: int | None = None
@@ -98,11 +93,11 @@ class ForeignSource(Source):
     def open(self, folder: Folder, name: str) -> ForeignFile:
         return ForeignFile(folder, name, self.files[name])
 
-    def tree(self, view: View) -> dict[Any, Any]:
+    def tree(self, view: TreeRequest) -> dict[Any, Any]:
         wanted = self.contents
         if view.entries is not None:
             wanted = {key: value for key, value in (self.offered | self.contents).items() if key in view.entries}
-        tree = _Settling(view, self.world_size).settle(wanted)
+        tree = _ValueResolver(view, self.world_size).settle(wanted)
         for key, value in tree.items():
             # Another object may hold a wrapped module's state_dict, and expect it back as it was.
             if view.world_size is None or str(key).startswith(_MODULES_AND_OPTIMIZERS):
@@ -110,22 +105,21 @@ class ForeignSource(Source):
         return _named_by_shape(tree) if view.world_size is None else tree
 
     def inventory(self) -> tuple[list[StoredTensor], list[CheckpointError]]:
-        """Every rank's tensors, those within objects included, and why any entry cannot be read. Nothing is built."""
         tensors: dict[StoredTensor, None] = {}
         reasons: list[CheckpointError] = []
         seen: dict[int, Any] = {}
 
-        def visit(value: Any, name: str) -> None:
-            if type(value) is Broken:
-                reasons.append(value.error(name))
+        def visit(path: KeyPath, value: Any) -> None:
+            if type(value) is UnreadableEntry:
+                reasons.append(value.error(path))
             for each in value.values.values() if type(value) is PerRank else ():
-                visit(each, name)
+                visit(path, each)
             for node in nodes_within(value.data if type(value) is Embedded else value, seen):
                 if type(node) is StoredTensor:
-                    node.name = node.name or name
+                    node.name = node.name or dotted(path)
                     tensors[node] = None
 
-        _rebuild(self.contents, "", visit)
+        map_tree(self.contents, visit, keys_too=True)
         return list(tensors), reasons
 
 
@@ -165,32 +159,32 @@ def _named_by_shape(tree: dict[Any, Any]) -> dict[Any, Any]:
     return tree
 
 
-class _Settling:
+class _ValueResolver:
     """Picks this rank's values, fetches in one round what must be in memory, and builds the objects."""
 
-    def __init__(self, view: View, saved_world_size: int | None) -> None:
+    def __init__(self, view: TreeRequest, saved_world_size: int | None) -> None:
         self._view = view
         self._same_size = view.world_size == saved_world_size
         self._builder = Builder(weights_only=view.weights_only)
         self._needed: dict[StoredTensor, None] = {}
 
     def settle(self, entries: dict[Any, Any]) -> dict[Any, Any]:
-        picked = _rebuild(entries, "", self._pick)
+        picked = map_tree(entries, self._pick, keys_too=True)
         needed = list(self._needed)
         self._builder.tensors.update(zip(needed, self._view.read_whole(needed), strict=True))
-        return dict(_rebuild(picked, "", self._finish))
+        return dict(map_tree(picked, self._finish, keys_too=True))
 
-    def _pick(self, value: Any, name: str) -> Any:
-        if type(value) is Broken:
-            raise value.error(name)
+    def _pick(self, path: KeyPath, value: Any) -> Any:
+        if type(value) is UnreadableEntry:
+            raise value.error(path)
         if type(value) is PerRank:
-            return self._pick(self._own(value, name), name)
+            return self._pick(path, self._own(value, dotted(path)))
         if type(value) is StoredTensor:
-            value.name = value.name or name
+            value.name = value.name or dotted(path)
         elif type(value) is Embedded:
-            self._needed[self._pick(value.data, name)] = None
+            self._needed[self._pick(path, value.data)] = None
         elif type(value) in _INERT:
-            self._needed.update((self._pick(each, name), None) for each in self._builder.check(value, name))
+            self._needed.update((self._pick(path, each), None) for each in self._builder.check(value, dotted(path)))
         return value
 
     def _own(self, choices: PerRank, name: str) -> Any:
@@ -203,28 +197,12 @@ class _Settling:
             self._view.borrowed.append(name)
         return value
 
-    def _finish(self, value: Any, name: str) -> Any:
+    def _finish(self, path: KeyPath, value: Any) -> Any:
         if type(value) is not Embedded:
-            return self._builder.build(value, name) if type(value) in _INERT else value
+            return self._builder.build(value, dotted(path)) if type(value) in _INERT else value
         inert, tensors = value.parse(self._builder.tensors[value.data])
-        self._builder.check(inert, name)
+        self._builder.check(inert, dotted(path))
         self._builder.tensors.update(tensors)
-        built = self._builder.build(inert, name)
+        built = self._builder.build(inert, dotted(path))
         with parsing(value.data.files[0]):
             return value.convert(built) if value.convert else built
-
-
-def _rebuild(tree: Any, name: str, convert: Callable[[Any, str], Any]) -> Any:
-    """Like `map_leaves`, but it also converts keys, and tells `convert` where it is."""
-    kind, prefix = type(tree), f"{name}." if name else ""
-    if kind is list or kind is tuple:
-        return kind([_rebuild(child, f"{prefix}{index}", convert) for index, child in enumerate(tree)])
-    if kind is not dict and kind is not OrderedDict:
-        return convert(tree, name)
-    copy = kind(
-        (key if type(key) is str else _rebuild(key, name, convert), _rebuild(child, f"{prefix}{key}", convert))
-        for key, child in tree.items()
-    )
-    if hasattr(tree, "_metadata"):
-        vars(copy)["_metadata"] = _rebuild(tree._metadata, name, convert)
-    return copy

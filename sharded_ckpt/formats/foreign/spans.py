@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from sharded_ckpt.errors import CheckpointError, Damaged
+from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError
 from sharded_ckpt.planning.boxes import Shape
 from sharded_ckpt.storage.base import ByteRange
 
@@ -35,16 +35,16 @@ _MALFORMED = (
 )
 
 
-class Unusable(CheckpointError):
+class UnreadableError(CheckpointError):
     """Damage, or something that we cannot read."""
 
 
-class Faulty(Unusable, Damaged):
+class DamagedFileError(UnreadableError, CheckpointDamagedError):
     pass
 
 
-def damaged(where: str, cause: str) -> Faulty:
-    return Faulty(f"{where} is damaged: {cause}. Restore it from a copy, or use another checkpoint.")
+def damaged(where: str, cause: str) -> DamagedFileError:
+    return DamagedFileError(f"{where} is damaged: {cause}. Restore it from a copy, or use another checkpoint.")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import math
 import re
 import struct
@@ -9,7 +10,6 @@ import sys
 import time
 import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -23,15 +23,16 @@ from sharded_ckpt.formats.foreign.spans import (
     MAX_DEPTH,
     MAX_GROWTH,
     Span,
-    Unusable,
+    UnreadableError,
     count,
     counts,
     damaged,
     parsing,
 )
-from sharded_ckpt.formats.stored import StoredTensor
-from sharded_ckpt.planning.boxes import Shape
+from sharded_ckpt.planning.boxes import KeyPath, Shape
 from sharded_ckpt.planning.boxes import span as span_of
+from sharded_ckpt.state.stored import StoredTensor
+from sharded_ckpt.state.tree import is_plain_container, map_tree
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -203,11 +204,13 @@ def _parse_zip(file: Span) -> tuple[Any, int]:
     except zipfile.BadZipFile as error:
         raise damaged(file.where, "it is truncated, or its zip directory is broken") from error
     if "constants.pkl" in members or "data.pkl" not in members:
-        raise Unusable(f"{file.where} is a zip file that torch.save did not write. Save a state_dict with torch.save.")
+        raise UnreadableError(
+            f"{file.where} is a zip file that torch.save did not write. Save a state_dict with torch.save."
+        )
 
     def locate(member: zipfile.ZipInfo) -> Record:
         if member.compress_type != zipfile.ZIP_STORED:
-            raise Unusable(
+            raise UnreadableError(
                 f"{file.where} was compressed after it was saved, so it cannot be read in parts. "
                 "Pass it through torch.load and torch.save."
             )
@@ -282,27 +285,31 @@ def _parse_old(file: Span) -> tuple[Any, int]:
 
 def _require_our_byte_order(file: Span, order: str) -> None:
     if order != sys.byteorder:
-        raise Unusable(f"{file.where} has another byte order. Pass it through torch.load and torch.save here.")
+        raise UnreadableError(f"{file.where} has another byte order. Pass it through torch.load and torch.save here.")
 
 
 def _bounded_copy(root: Any, room: int) -> Any:
     """A pickle's containers may be shared or hold themselves. This is a tree, which anyone may walk."""
+    visited = itertools.count(1)
 
-    def copy(value: Any, depth: int) -> Any:
-        nonlocal room
-        room -= 1
-        if room < 0 or depth > MAX_DEPTH:
+    def enter(path: KeyPath, node: Any) -> bool:
+        if next(visited) > room or len(path) > MAX_DEPTH:
             raise ValueError(f"it contains itself, repeats itself without bound, or is nested over {MAX_DEPTH} deep")
-        kind = type(value)
-        if kind is list or kind is tuple:
-            return kind([copy(child, depth + 1) for child in value])
-        if kind is dict or kind is OrderedDict:
-            mapping = kind((key, copy(child, depth + 1)) for key, child in value.items())
-            if hasattr(value, "_metadata"):
-                vars(mapping)["_metadata"] = copy(value._metadata, depth + 1)
-            return mapping
-        if kind is Call and value.name in _PARAMETERS and type(value.args[0]) is StoredTensor:
-            return value.args[0]
-        return value
+        return is_plain_container(node)
 
-    return copy(root, 0)
+    def without_parameter_class(path: KeyPath, leaf: Any) -> Any:
+        is_parameter = type(leaf) is Call and leaf.name in _PARAMETERS and type(leaf.args[0]) is StoredTensor
+        return leaf.args[0] if is_parameter else leaf
+
+    return map_tree(root, without_parameter_class, enter, keys_too=True)
+
+
+def parse_dict(file: Span) -> dict[Any, Any]:
+    tree = parse(file)
+    if not isinstance(tree, dict):
+        what = f"pickled {tree.name}" if type(tree) is Call else type(tree).__name__.removeprefix("Stored")
+        raise UnreadableError(
+            f"{file.where} holds a {what} and not a dict, so it has no entries. Load it with torch.load, which needs "
+            "weights_only=False for a pickled class, and save a dict such as its state_dict."
+        )
+    return tree

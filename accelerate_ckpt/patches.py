@@ -1,0 +1,75 @@
+"""Every function of Accelerate and transformers that we replace.
+
+The patches do nothing for an accelerator that is not switched on, and for a folder that is not one of ours.
+"""
+
+from types import ModuleType
+
+from sharded_ckpt.integration.patching import Patch, PatchTable
+
+# These attach to any process, so they are checked only once a config file has our key.
+LAUNCHER = PatchTable(
+    "accelerate_ckpt",
+    "accelerate",
+    ["accelerate"],
+    {
+        "commands.config.config_args": [
+            Patch("load_config_from_file", "config_file", "config_file.load"),
+            Patch("BaseConfig.process_config", "config_dict", "config_file.take_key"),
+            Patch("BaseConfig.to_dict", "self", "config_file.put_key_back"),
+        ],
+        "commands.launch": [Patch("_validate_launch_command", "args", "config_file.export")],
+    },
+)
+ACCELERATOR = PatchTable(
+    "accelerate_ckpt",
+    "accelerate",
+    ["accelerate"],
+    {
+        "accelerator": [
+            Patch("Accelerator.__init__", "self", "switching.init"),
+            Patch("Accelerator.save_state", "self output_dir", "switching.save_state"),
+            Patch("Accelerator.load_state", "self input_dir", "switching.load_state"),
+            Patch("Accelerator.prepare_data_loader", "self", "switching.prepare_data_loader", called_by="Accelerator"),
+            Patch("Accelerator.end_training", "self", "switching.end_training"),
+        ],
+    },
+)
+# These are checked when a Trainer that is switched on starts to train.
+TRAINER = PatchTable(
+    "accelerate_ckpt",
+    "transformers",
+    ["transformers"],
+    {
+        "trainer_utils": [Patch("get_last_checkpoint", "folder", "trainer.get_last_checkpoint", in_place=True)],
+        "trainer": [
+            Patch("Trainer.train", "self resume_from_checkpoint", "trainer.train"),
+            Patch("Trainer._save_checkpoint", "self model trial", "trainer.dispatch"),
+            Patch("Trainer.save_model", "self output_dir", "trainer.dispatch", called_by="Trainer"),
+            Patch("Trainer._save_optimizer_and_scheduler", "self output_dir", "trainer.dispatch"),
+            Patch("Trainer._save_scaler", "self output_dir", "trainer.dispatch"),
+            Patch("Trainer._save_rng_state", "self output_dir", "trainer.dispatch"),
+            Patch("Trainer._load_from_checkpoint", "self resume_from_checkpoint model", "trainer.dispatch"),
+            Patch("Trainer._load_optimizer_and_scheduler", "self checkpoint", "trainer.dispatch"),
+            Patch("Trainer._load_scaler", "self checkpoint", "trainer.dispatch"),
+            Patch("Trainer._load_rng_state", "self checkpoint", "trainer.dispatch"),
+            Patch("Trainer._load_best_model", "self", "trainer.dispatch"),
+            Patch("Trainer._push_from_checkpoint", "self checkpoint_folder"),
+            Patch("Trainer.get_train_dataloader", "self", called_by="Trainer"),
+            Patch("TrainerState.save_to_json", "self json_path", called_by="Trainer"),
+            Patch("CallbackHandler.on_train_begin", "self", called_by="Trainer"),
+            Patch("rotate_checkpoints|Trainer._rotate_checkpoints", called_by="Trainer"),
+            Patch("sort_checkpoints|Trainer._sorted_checkpoints", called_by="Trainer"),
+            Patch("deepspeed_load_checkpoint", "deepspeed_engine checkpoint_path", called_by="Trainer"),
+            Patch("skip_first_batches", "dataloader", called_by="Trainer"),
+        ],
+    },
+)
+
+
+def attach(module: ModuleType) -> None:
+    ACCELERATOR.check(module)
+    for table in (LAUNCHER, ACCELERATOR, TRAINER):
+        table.apply(module)
+    if module.__name__ == "accelerate.commands.config.config_args":
+        LAUNCHER.watch()

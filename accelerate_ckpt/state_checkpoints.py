@@ -1,0 +1,166 @@
+"""`save_state` and `load_state`, with all that stock's do: hooks, automatic names and their limit."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from accelerate_ckpt import entries, hooks
+from accelerate_ckpt.entries import CUSTOM, ITERATION, STEP
+from accelerate_ckpt.errors import BadRequestError, MissingCheckpointError, absence_as_on_stock
+from accelerate_ckpt.state_load import StateLoad
+from sharded_ckpt.integration.checkpoints import (
+    ACCELERATE,
+    HostCheckpoints,
+    HostFiles,
+    LoneSaver,
+    PathLike,
+    Status,
+    as_text,
+    saver,
+)
+from sharded_ckpt.integration.state import LiveState, identity, is_dense
+
+_NAME = r"checkpoint_([0-9]+)"
+_STOCK_FILES = HostFiles(
+    r"random_states_\d+\.pkl",
+    r"model(_\d+)?\.safetensors|(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?(_rank\d+)?\.bin"
+    r"|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl",
+    r"pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+",
+)
+
+
+def checkpoints_of(accelerator: Any) -> "StateCheckpoints | None":
+    found: StateCheckpoints | None = vars(accelerator).get("_sharded_ckpt")
+    return found
+
+
+class StateCheckpoints:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.host = HostCheckpoints(given, ACCELERATE, _STOCK_FILES, trusted=CUSTOM)
+        self._lone = LoneSaver()
+
+    def save_state(
+        self, accelerator: Any, output_dir: PathLike | None = None, safe_serialization: bool = True, **kwargs: Any
+    ) -> Path | str:
+        """The other arguments choose among stock's file formats, and have no meaning for ours."""
+        saver.settle()
+        project, alone = accelerator.project_configuration, entries.is_replicated(accelerator)
+        if project.automatic_checkpoint_naming:
+            output_dir = self._next_path(accelerator, alone=alone)
+        if output_dir is None:
+            raise BadRequestError(
+                "save_state needs an output_dir, or automatic_checkpoint_naming in the ProjectConfiguration."
+            )
+        path, own = as_text(output_dir), entries.own_entries(accelerator)
+        live, folder = LiveState(entries.shared_entries(accelerator) | own), self.host.folder(path)
+        delete_stock_files = self.host.files.deleter(folder)
+        written_by_hooks: Callable[[], list[str]] = list
+        if accelerator._save_model_state_pre_hook and project.automatic_checkpoint_naming:
+            written_by_hooks = self.host.watch_companions(path, marks=accelerator.is_main_process)
+        elif accelerator._save_model_state_pre_hook and not folder.is_remote:
+            folder.make()
+        tree = hooks.capture_after_save_hooks(accelerator, live, path) | {
+            STEP: accelerator.step,
+            ITERATION: project.iteration,
+        }
+        request = self.host.request(path, tree, {} if alone else live.replicas, companions=written_by_hooks())
+        if alone:
+            self._lone.save(
+                request, {key: tree[key] for key in own} | _buffers(live, tree), entries.trained_tensors(accelerator)
+            )
+        else:
+            saver.submit(request)
+        if accelerator.is_main_process or not alone:
+            saver.after_commit(delete_stock_files)
+        if project.automatic_checkpoint_naming and project.total_limit is not None:
+            self._rotate(accelerator, alone=alone)
+        project.iteration += 1
+        return path if "://" in path else Path(path)
+
+    def load_state(
+        self,
+        accelerator: Any,
+        input_dir: PathLike | None = None,
+        load_kwargs: Mapping[str, Any] | None = None,
+        *,
+        strict: bool = True,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        map_location: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if map_location not in (None, "cpu", "on_device"):  # state is loaded in place, so both mean the same
+            raise TypeError(f"Unsupported optimizer map location passed: {map_location!r}. Use 'cpu' or 'on_device'.")
+        given = self.host.with_options(weights_only=(load_kwargs or {}).get("weights_only")).given
+        path = self._latest(accelerator) if input_dir is None else os.path.expanduser(as_text(input_dir))
+        if path is None:
+            return
+        skipped = ("optimizer",) * (load_module_only or not load_optimizer_states)
+        skipped += ("scheduler",) * (load_module_only or not load_lr_scheduler_states)
+        with absence_as_on_stock():
+            loading = StateLoad(accelerator, path, given, skipped)
+        if loading.resume.rank == 0:
+            self.host.files.warn_if_saved_over(self.host.folder(path))
+        loading.restore(strict=strict and load_module_strict)
+        if accelerator.project_configuration.automatic_checkpoint_naming:
+            self._continue_numbering(accelerator, loading.iteration)
+        loading.resume.finish()
+
+    def _next_path(self, accelerator: Any, *, alone: bool) -> str:
+        """The remains of a save that never committed may be written over."""
+        name, folder = f"checkpoint_{accelerator.save_iteration}", _folder_of(accelerator)
+        if (not alone or accelerator.is_main_process) and any(
+            each.is_whole for each in self.host.alone(alone).catalogue(folder, name)
+        ):
+            raise BadRequestError(
+                f"Checkpoint directory {folder}/{name} already exists. Resume with load_state(), which continues the "
+                "numbering, or set `iteration` in the ProjectConfiguration."
+            )
+        return f"{folder}/{name}"
+
+    def _rotate(self, accelerator: Any, *, alone: bool) -> None:
+        folder, number = _folder_of(accelerator), accelerator.save_iteration
+        limit, rank = max(1, accelerator.project_configuration.total_limit), accelerator.process_index
+        if alone and rank != 0:
+            # Rank 0 cannot reach another node's disk. Its last commit may still be in flight, so one more is kept.
+            self.host.drop_supplements(folder, _NAME, rank, below=number - limit)
+        else:
+            self.host.alone(alone).rotate(folder, _NAME, limit, [f"checkpoint_{number}"])
+
+    def _latest(self, accelerator: Any) -> str | None:
+        """None if the run's first save never committed, and it has to start afresh."""
+        if not accelerator.project_configuration.automatic_checkpoint_naming:
+            raise BadRequestError("No input_dir provided and automatic checkpoint naming is disabled. Pass the folder.")
+        catalogue = self.host.catalogue(_folder_of(accelerator), _NAME)
+        if (found := self.host.latest(catalogue)) is None and all(
+            each.state is not Status.UNFINISHED for each in catalogue
+        ):
+            raise MissingCheckpointError(f"There is no checkpoint in {_folder_of(accelerator)} to resume from.")
+        return None if found is None else found.path
+
+    def _continue_numbering(self, accelerator: Any, loaded: int | None) -> None:
+        project = accelerator.project_configuration
+        used = [each.number for each in self.host.catalogue(_folder_of(accelerator), _NAME) if each.is_whole]
+        project.iteration = max([project.iteration, *(number + 1 for number in (*used, loaded) if number is not None)])
+
+
+def _folder_of(accelerator: Any) -> str:
+    if accelerator.project_dir is None:
+        raise BadRequestError("automatic_checkpoint_naming needs a project_dir in the ProjectConfiguration.")
+    return f"{as_text(accelerator.project_dir)}/checkpoints"
+
+
+def _buffers(live: LiveState, tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Of each model that is saved, what is not a parameter, and so is not kept equal between ranks."""
+    parameters = {identity(each) for model in live.models.values() for each in model.module.parameters()}
+    return {
+        key: {
+            name: value for name, value in tree[key].items() if not (is_dense(value) and identity(value) in parameters)
+        }
+        for key in tree
+        if re.fullmatch(r"model(_[0-9]+)?", key)
+    }

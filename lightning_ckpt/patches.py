@@ -1,0 +1,88 @@
+"""Every function of Lightning that we replace, in both of its namespaces.
+
+The patches do nothing for a Trainer or Fabric that is not switched on, and for a path that is not one of ours.
+"""
+
+import importlib.util
+from types import ModuleType
+
+from sharded_ckpt.integration.patching import Patch, PatchTable, version_of, when_imported
+from sharded_ckpt.integration.versions import is_supported
+
+TRAINER = PatchTable(
+    "lightning_ckpt",
+    "lightning",
+    ["lightning.pytorch", "pytorch_lightning"],
+    {
+        "trainer.connectors.accelerator_connector": [
+            Patch("_AcceleratorConnector._check_config_and_set_final_flags", "self strategy", "switching.check_config"),
+            Patch("_AcceleratorConnector._lazy_init_strategy", "self", "switching.init_strategy"),
+        ],
+        "trainer.trainer": [Patch("Trainer._run", "self", "resuming.run")],
+        "trainer.connectors.checkpoint_connector": [
+            Patch("_CheckpointConnector._parse_ckpt_path", "self state_fn ckpt_path", "resuming.parse_ckpt_path"),
+            Patch("_CheckpointConnector.resume_start", "self checkpoint_path", "resuming.resume_start"),
+            Patch("_CheckpointConnector.resume_end", "self", "resuming.resume_end"),
+        ],
+        "loops.fit_loop": [Patch("_FitLoop._load_combined_loader_states", "self", "resuming.load_loader_states")],
+        "loops.training_epoch_loop": [
+            Patch("_TrainingEpochLoop.on_run_start", "self data_fetcher", "resuming.start_epoch")
+        ],
+        "loops.evaluation_loop": [
+            Patch("_EvaluationLoop.run", "self", "resuming.catch_up_on_validation"),
+            Patch("_EvaluationLoop.increment_progress_to_evaluation_end", "self", "resuming.catch_up_on_validation"),
+        ],
+        "trainer.connectors.signal_connector": [
+            Patch("_SignalConnector._slurm_sigusr_handler_fn", "self", "requeue.on_signal")
+        ],
+        "callbacks.model_checkpoint": [
+            Patch("ModelCheckpoint._save_checkpoint", "self trainer filepath", "rotation.save"),
+            Patch("ModelCheckpoint._link_checkpoint", "trainer filepath linkpath", "rotation.link"),
+            Patch(
+                "ModelCheckpoint._should_remove_checkpoint", "self trainer previous current", "rotation.should_remove"
+            ),
+            Patch("ModelCheckpoint._remove_checkpoint", "self trainer filepath", "rotation.remove"),
+        ],
+        "loggers.logger": [Patch("Logger.after_save_checkpoint", "self checkpoint_callback")],
+        "loggers.utilities": [
+            Patch("_scan_checkpoints", "checkpoint_callback logged_model_time", "loggers.scan", in_place=True)
+        ],
+        "loggers.wandb": [
+            Patch("WandbLogger._scan_and_log_checkpoints", "self checkpoint_callback", "loggers.log_to_wandb")
+        ],
+        "loggers.mlflow": [
+            Patch("MLFlowLogger._scan_and_log_checkpoints", "self checkpoint_callback", "loggers.log_to_mlflow")
+        ],
+        "core.saving": [Patch("pl_load", "path_or_url map_location", "standalone.load")],
+        "cli": [Patch("LightningCLI._parse_ckpt_path", "self", "standalone.parse_hyperparameters")],
+    },
+)
+FABRIC = PatchTable(
+    "lightning_ckpt",
+    "lightning",
+    ["lightning.fabric", "lightning_fabric"],
+    {
+        "utilities.distributed": [Patch("DistributedSamplerWrapper.__iter__", "self", "data_order.draw_shuffle")],
+        "connector": [
+            Patch("_Connector._check_config_and_set_final_flags", "self strategy", "switching.check_config"),
+            Patch("_Connector._lazy_init_strategy", "self", "switching.init_strategy"),
+        ],
+    },
+)
+
+
+def watch() -> None:
+    if not any(importlib.util.find_spec(name) for name in ("lightning", "pytorch_lightning", "lightning_fabric")):
+        raise ImportError("lightning_ckpt needs Lightning. Install it with: pip install 'sharded-ckpt[lightning]'")
+    FABRIC.watch()
+    TRAINER.watch()
+    for package in FABRIC.packages:
+        when_imported(f"{package}.plugins.io.checkpoint_io", "lightning_ckpt.plugin")
+
+
+def attach(module: ModuleType) -> None:
+    for table in (FABRIC, TRAINER):
+        # Another version is refused only once it is switched on: some other library may be using that namespace.
+        if is_supported("lightning", version_of(module.__name__)):
+            table.check(module)
+        table.apply(module)

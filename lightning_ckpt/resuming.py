@@ -1,0 +1,115 @@
+"""The parts of a Trainer's resume that no strategy method reaches."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from lightning_ckpt import data_order
+from lightning_ckpt.trainer_strategy import REQUEUE_FILE, is_on
+from sharded_ckpt.integration.checkpoints import REPLACEMENT_SUFFIX, HostCheckpoints, warn
+
+# A kill may come between a save's commit and its taking the place of a file.
+_OR_ITS_REPLACEMENT = f"(?:{re.escape(REPLACEMENT_SUFFIX)})?"
+
+
+class _Unresolved(str):
+    """A `ckpt_path` that depends on what is on disk. Stock has each rank look for itself, before they can talk."""
+
+    requested: str | None
+    as_stock: Callable[[], Any]
+
+
+def parse_ckpt_path(stock: Callable[..., Any], connector: Any, state_fn: Any, ckpt_path: Any, **kwargs: Any) -> Any:
+    module = sys.modules[type(connector).__module__]
+    automatic = ckpt_path is None and (module.SLURMEnvironment.detect() or _exception_checkpoints(connector.trainer))
+    if not is_on(connector.trainer) or not (automatic or ckpt_path in ("last", "hpc")):
+        return stock(connector, state_fn, ckpt_path, **kwargs)
+    unresolved = _Unresolved(ckpt_path or "last")
+    unresolved.requested = ckpt_path
+    unresolved.as_stock = lambda: stock(connector, state_fn, ckpt_path, **kwargs)
+    return unresolved
+
+
+def resume_start(
+    stock: Callable[..., None], connector: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if isinstance(checkpoint_path, _Unresolved):
+        checkpoint_path = _resolve(connector, checkpoint_path)
+    stock(connector, checkpoint_path, *args, **kwargs)
+
+
+def _resolve(connector: Any, path: _Unresolved) -> Any:
+    trainer = connector.trainer
+    host: HostCheckpoints = trainer.strategy._host
+    on_slurm = sys.modules[type(connector).__module__].SLURMEnvironment.detect()
+    if path.requested == "hpc" or (path.requested is None and on_slurm):
+        catalogue = host.catalogue(trainer.default_root_dir, f"{REQUEUE_FILE}{_OR_ITS_REPLACEMENT}")
+        if (requeued := host.latest(catalogue)) is not None:
+            return requeued.path
+        if catalogue and not _exception_checkpoints(trainer):
+            return None  # stock would choose the save that never finished
+    places = [(each.dirpath, re.escape(os.path.basename(each.ckpt_path))) for each in _exception_checkpoints(trainer)]
+    if path.requested == "last" or (path.requested is None and places and trainer.state.fn == "fit"):
+        places += [
+            (each.dirpath, f"{each.CHECKPOINT_NAME_LAST}.*{re.escape(each.FILE_EXTENSION)}")
+            for each in trainer.checkpoint_callbacks
+            if hasattr(each, "_find_last_checkpoints")
+        ]
+        found = _newest(host, places)
+        if found is None and trainer.is_global_zero:
+            warn('ckpt_path="last" found no checkpoint, so none is loaded. ModelCheckpoint(save_last=True) writes one.')
+        return found
+    return path.as_stock()  # there is nothing on disk to disagree about
+
+
+def _newest(host: HostCheckpoints, places: list[tuple[Any, str]]) -> str | None:
+    patterns: dict[str, list[str]] = {}
+    for folder, pattern in places:
+        patterns.setdefault(os.fspath(folder), []).append(pattern + _OR_ITS_REPLACEMENT)
+    catalogue = [listed for folder, each in patterns.items() for listed in host.catalogue(folder, "|".join(each))]
+    found = host.latest(sorted(catalogue, key=lambda each: (not each.saved_at, each.saved_at), reverse=True))
+    return None if found is None else found.path
+
+
+def _exception_checkpoints(trainer: Any) -> list[Any]:
+    return [
+        each for each in trainer.callbacks if "OnExceptionCheckpoint" in (kind.__name__ for kind in type(each).__mro__)
+    ]
+
+
+def resume_end(stock: Callable[[Any], None], connector: Any) -> None:
+    if is_on(connector.trainer):
+        connector.trainer.strategy._finish_resume(connector._loaded_checkpoint)
+    stock(connector)
+
+
+def run(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_on(trainer):
+        trainer.strategy._start_run(kwargs.get("weights_only"))
+    return stock(trainer, *args, **kwargs)
+
+
+def _order_of(loop: Any) -> data_order.DataOrder | None:
+    """Set from a resume until its first batch."""
+    return loop.trainer.strategy._data_order if is_on(loop.trainer) else None
+
+
+def load_loader_states(stock: Callable[[Any], None], loop: Any) -> None:
+    if (order := _order_of(loop)) is not None:
+        order.position_loaders(loop)
+    stock(loop)
+
+
+def start_epoch(stock: Callable[[Any, Any], None], loop: Any, data_fetcher: Any) -> None:
+    if (order := _order_of(loop)) is not None:
+        order.start_epoch(loop, data_fetcher)
+    stock(loop, data_fetcher)
+
+
+def catch_up_on_validation(stock: Callable[[Any], Any], loop: Any) -> Any:
+    """What a resume does about validation before its first batch, an uninterrupted run would not have done."""
+    with nullcontext() if _order_of(loop) is None else data_order.streams_kept():
+        return stock(loop)

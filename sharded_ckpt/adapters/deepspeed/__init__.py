@@ -1,0 +1,1 @@
+"""DeepSpeed's engine and its ZeRO optimizers."""

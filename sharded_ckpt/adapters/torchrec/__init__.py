@@ -1,0 +1,1 @@
+"""torchrec's sharded embedding tables and their optimizers."""

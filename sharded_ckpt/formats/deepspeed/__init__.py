@@ -1,0 +1,1 @@
+"""The folders that DeepSpeed's `save_checkpoint` writes."""

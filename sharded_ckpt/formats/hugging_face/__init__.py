@@ -1,0 +1,1 @@
+"""The folders that `from_pretrained` and PEFT open."""

@@ -1,0 +1,207 @@
+"""`sharded_ckpt.json`: its schema, its encoding and its checks. See docs/format.md."""
+
+import math
+import operator
+import re
+from collections import Counter
+from contextlib import suppress
+from typing import Annotated, Literal
+
+import msgspec
+import xxhash
+
+from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError
+from sharded_ckpt.formats.native.file_names import data_file_name
+from sharded_ckpt.memory import DTYPES
+from sharded_ckpt.planning.boxes import dotted
+from sharded_ckpt.state.tree import MAX_TREE_DEPTH
+from sharded_ckpt.storage.base import Folder
+
+MANIFEST = "sharded_ckpt.json"
+FORMAT_VERSION = 1
+KNOWN_FEATURES: frozenset[str] = frozenset()
+
+MAX_MANIFEST_BYTES = 2**28
+MAX_DIMENSIONS = 64
+
+_SEAL = b',"checksum":"%s"}\n'
+_SEAL_LENGTH = len(_SEAL % bytes(16))
+_HEAD = re.compile(rb'\{"format_version":[0-9]+,"save_id":"([0-9a-f]{16})","order":([0-9]{1,19}),')
+
+_LIKENESS = operator.attrgetter("kind", "layout", "dtype", "shape", "kept")
+
+NO_VALUE = msgspec.Raw()
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Counts = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+Kind = Literal["tensor", "tie", "value", "blob", "dict", "ordered", "list", "tuple", "union", "module"]
+
+
+class NewerFormatError(CheckpointError):
+    pass
+
+
+class File(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    rank: Count
+    host: str
+    size: Count
+    block_size: Annotated[int, msgspec.Meta(ge=4096, le=2**26)]
+    checksum: Digest  # of the file's table of block checksums
+    kept: bool = False  # it holds the rank's boxes of the entries that are marked so
+
+
+class ManifestVersion(msgspec.Struct, array_like=True, gc=False):
+    ranks: tuple[tuple[Count, Count], ...]
+    boxes: tuple[tuple[Count, Counts, Counts], ...]  # writer, offset, size
+
+
+class Entry(msgspec.Struct, omit_defaults=True, gc=False):
+    path: Annotated[tuple[str | int, ...], msgspec.Meta(min_length=1, max_length=MAX_TREE_DEPTH)]
+    kind: Kind
+    layout: Count
+    dtype: str | None = None
+    shape: Counts | None = None
+    value: msgspec.Raw = NO_VALUE
+    kept: bool = False  # it had not changed since the save before
+
+
+class Manifest(msgspec.Struct, omit_defaults=True):
+    format_version: int
+    save_id: Digest
+    order: Count
+    requires: list[str]
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+    files: list[File]
+    layouts: list[Annotated[tuple[ManifestVersion, ...], msgspec.Meta(min_length=1)]]
+    entries: list[Entry]
+    stamp: Digest | None = None  # set if rank 0 saved alone, and the other ranks may have added supplements
+    step: Count | None = None
+    producer: str | None = None
+    companions: list[str] = []  # files that a host or its hooks wrote beside ours as part of this save
+
+
+class _Preamble(msgspec.Struct):
+    """The fields that every future version keeps."""
+
+    format_version: int
+    requires: list[str] = []
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = msgspec.json.encode(manifest)[:-1]
+    if len(body) + _SEAL_LENGTH > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"its manifest would be larger than {MAX_MANIFEST_BYTES} bytes, and could not be loaded. "
+            "Stack small tensors, and values that differ between ranks, into larger tensors."
+        )
+    return body + _SEAL % xxhash.xxh3_64_hexdigest(body).encode()
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    """Parse and check a manifest. The version comes first, since a newer one may be sealed differently."""
+    try:
+        preamble = msgspec.json.decode(data, type=_Preamble)
+        unknown = sorted(set(preamble.requires) - KNOWN_FEATURES)
+        if preamble.format_version > FORMAT_VERSION or unknown:
+            needs = f"the features {unknown}" if unknown else f"format version {preamble.format_version}"
+            raise NewerFormatError(
+                f"{where} was written by a newer sharded-ckpt: it needs {needs}, and this one reads format version "
+                f"{FORMAT_VERSION}. Upgrade with `pip install --upgrade sharded-ckpt`."
+            )
+        _check_seal(data)
+        manifest = msgspec.json.decode(data, type=Manifest)
+        _check_contents(manifest)
+    except (ValueError, RecursionError) as error:
+        raise damaged(where, str(error)) from error
+    return manifest
+
+
+class _FileList(msgspec.Struct):
+    save_id: Digest
+    files: list[File]
+
+
+def read_files(folder: Folder) -> list[File]:
+    """Only the data files, which is much quicker. None are listed if the manifest is not a sound one of our version."""
+    with suppress(OSError, CheckpointError, ValueError, RecursionError):
+        if msgspec.json.decode(data := read_bytes(folder) or b"", type=_Preamble) == _Preamble(FORMAT_VERSION):
+            _check_seal(data)
+            listed = msgspec.json.decode(data, type=_FileList)
+            _check_names(listed.files, listed.save_id)
+            return listed.files
+    return []
+
+
+def damaged(where: str, cause: str) -> CheckpointDamagedError:
+    return CheckpointDamagedError(f"{where} is damaged: {cause}. Restore it from a copy, or use an earlier checkpoint.")
+
+
+def read_bytes(folder: Folder) -> bytes | None:
+    if len((data := folder.read(MANIFEST, MAX_MANIFEST_BYTES + 1)) or b"") > MAX_MANIFEST_BYTES:
+        raise damaged(folder / MANIFEST, f"it is larger than {MAX_MANIFEST_BYTES} bytes")
+    return data
+
+
+def read_if_sound(folder: Folder) -> Manifest | None:
+    """None if it is absent or damaged. One of a newer format is an error, since we would misjudge its files."""
+    with suppress(OSError, CheckpointDamagedError):
+        return decode(read_bytes(folder) or b"", folder / MANIFEST)
+    return None
+
+
+def peek(folder: Folder) -> tuple[int, str] | None:
+    """A checkpoint's order and save ID from the first bytes of its manifest, unverified; None if it has none."""
+    match = _HEAD.match(folder.read(MANIFEST, 128) or b"")
+    return (int(match[2]), match[1].decode()) if match else None
+
+
+def _check_seal(data: bytes) -> None:
+    if data[-_SEAL_LENGTH:] != _SEAL % xxhash.xxh3_64_hexdigest(memoryview(data)[:-_SEAL_LENGTH]).encode():
+        raise ValueError("its checksum does not match")
+
+
+def _check_names(files: list[File], save_id: str) -> None:
+    for file in files:
+        if file.name != data_file_name(save_id, file.rank, file.kept):
+            raise ValueError(f"{file.name!r} is not the name of one of its data files")
+    if len({file.name for file in files}) < len(files):
+        raise ValueError("it lists a file twice")
+
+
+def _check_contents(manifest: Manifest) -> None:
+    """No tensor is larger than its boxes, nor they than their files, so a load allocates no more than is stored."""
+    if manifest.format_version < 1:
+        raise ValueError(f"there is no format version {manifest.format_version}")
+    _check_names(manifest.files, manifest.save_id)
+    files = {(file.rank, file.kept): file for file in manifest.files}
+    boxes_of = [[box for version in layout for box in version.boxes] for layout in manifest.layouts]
+    dimensions = [{len(counts) for _, offset, size in boxes for counts in (offset, size)} for boxes in boxes_of]
+    volumes = [{sum(math.prod(size) for _, _, size in each.boxes) for each in layout} for layout in manifest.layouts]
+    bytes_per_element: Counter[tuple[int, bool]] = Counter()
+    # Most entries are like many others, and are checked once.
+    for likeness, count in Counter(map(_LIKENESS, manifest.entries)).items():
+        kind, layout, dtype, shape, kept = likeness
+        if layout >= len(manifest.layouts):
+            raise ValueError(f"{_first_like(manifest, likeness)} refers to a layout that it does not list")
+        if kind not in ("tensor", "blob"):
+            continue
+        if dtype is None or shape is None or dimensions[layout] - {len(shape)}:
+            raise ValueError(f"{_first_like(manifest, likeness)} has no dtype, or a shape that does not fit its boxes")
+        if volumes[layout] != {math.prod(shape)}:
+            raise ValueError(f"the stored pieces of {_first_like(manifest, likeness)} overlap or leave a gap")
+        bytes_per_element[layout, kept] += count * (DTYPES[dtype].itemsize if dtype in DTYPES else 1)
+    claimed: Counter[tuple[int, bool]] = Counter()
+    for (layout, kept), weight in bytes_per_element.items():
+        for writer, _, size in boxes_of[layout]:
+            claimed[writer, kept] += weight * math.prod(size)
+    for key, size_of_boxes in claimed.items():
+        if key not in files:
+            raise ValueError("a box lies in a file that it does not list")
+        if size_of_boxes > files[key].size:
+            raise ValueError(f"its tensors are larger than their file, {files[key].name}")
+
+
+def _first_like(manifest: Manifest, likeness: object) -> str:
+    return dotted(next(entry.path for entry in manifest.entries if _LIKENESS(entry) == likeness))

@@ -1,0 +1,1 @@
+"""Checkpoints that are files written by `torch.save`."""

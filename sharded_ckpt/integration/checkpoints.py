@@ -1,0 +1,183 @@
+"""One host's options, and its saves, searches and removals, in the order that keeps a checkpoint whole at all times."""
+
+import dataclasses
+import os
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar, cast
+
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.formats.hugging_face.writer import PRETRAINED_FILES
+from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native.file_names import PREFIX
+from sharded_ckpt.formats.native.folder import Status, mark_unfinished
+from sharded_ckpt.options import Given, Options, alone, parse_options
+from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.reporting import show_log, warn
+from sharded_ckpt.runs.catalogue import HostNaming, Listed, examine, is_ours, scan
+from sharded_ckpt.runs.host_files import HostFiles
+from sharded_ckpt.runs.latest import first_whole
+from sharded_ckpt.runs.removal import remove_checkpoint, remove_supplements
+from sharded_ckpt.runs.retention import to_delete
+from sharded_ckpt.runs.signals import SavePoint
+from sharded_ckpt.saving.pending import PendingSave
+from sharded_ckpt.saving.request import Replicas, SaveRequest
+from sharded_ckpt.saving.save import REPLACEMENT_SUFFIX
+from sharded_ckpt.saving.saver import saver
+from sharded_ckpt.saving.supplements import LoneSaver
+from sharded_ckpt.state.steps import ACCELERATE
+from sharded_ckpt.storage.base import Folder
+from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
+
+__all__ = [
+    "ACCELERATE",
+    "MANIFEST",
+    "PRETRAINED_FILES",
+    "REPLACEMENT_SUFFIX",
+    "HostCheckpoints",
+    "HostFiles",
+    "Listed",
+    "LoneSaver",
+    "PathLike",
+    "SavePoint",
+    "Status",
+    "as_text",
+    "saver",
+    "warn",
+]
+
+MANIFEST = manifest.MANIFEST
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class HostCheckpoints:
+    """Every rank makes each call, unless this was made by `alone`. It holds no more than options, and so it pickles."""
+
+    given: Given
+    producer: str
+    files: HostFiles
+    trusted: str = ""  # starts the keys of the entries that the host unpickles with no allowlist
+
+    def __post_init__(self) -> None:
+        parse_options(self.given)
+
+    @property
+    def options(self) -> Options:
+        return parse_options(self.given)
+
+    def with_options(self, **more: Any) -> Self:
+        """The same, with those of these options that are not None."""
+        given = {**self.given, **{name: value for name, value in more.items() if value is not None}}
+        return dataclasses.replace(self, given=given)
+
+    def alone(self, only_this_rank: bool = True) -> Self:
+        return dataclasses.replace(self, given=alone(self.given)) if only_this_rank else self
+
+    def request(self, path: PathLike, tree: Mapping[Any, Any], replicas: Replicas, **details: Any) -> SaveRequest:
+        """`details` are further fields of the request."""
+        show_log()
+        details |= {"in_background": self.options.async_save, "trusted": self.trusted}
+        return SaveRequest(path, lambda: (tree, replicas), self.given, self.producer, **details)
+
+    def save(self, path: PathLike, tree: Mapping[Any, Any], replicas: Replicas, **details: Any) -> PendingSave:
+        return saver.submit(self.request(path, tree, replicas, **details))
+
+    def folder(self, path: PathLike) -> Folder:
+        return open_folder(as_text(path), self.options.storage_options)
+
+    def is_ours(self, path: object) -> bool:
+        """Whether this process sees one of our checkpoints here, finished or not."""
+        is_path = isinstance(path, str | os.PathLike) and not str(path).startswith(("http://", "https://"))
+        return is_path and is_ours(self.folder(cast(PathLike, path)))
+
+    def watch_companions(self, path: PathLike, *, marks: bool) -> Callable[[], list[str]]:
+        """Call before the host writes into a save's folder. The result lists the files that it has written since.
+
+        The rank that `marks` the folder makes sure that a kill leaves an unfinished save, and not stray files.
+        """
+        if (folder := self.folder(path)).is_remote:
+            return list  # the hosts write only to mounted disks
+        folder.make()
+        if marks:
+            mark_unfinished(folder)
+        before = folder.files_below()
+
+        def written() -> list[str]:
+            changed = (name for name, time in folder.files_below().items() if before.get(name) != time)
+            return [name for name in changed if not name.startswith(PREFIX) and name != MANIFEST]
+
+        return written
+
+    def decide(self, action: str, report: T, decide: Callable[[list[T]], R]) -> R:
+        """What rank 0 makes of all ranks' reports."""
+        return saver.run(action, self.given, lambda team, _: team.decide(report, decide))
+
+    def catalogue(self, folder: PathLike, pattern: str) -> list[Listed]:
+        """All in the folder whose name matches, newest first. A group in the pattern is the checkpoint's number."""
+        return saver.run(f"search {folder}", self.given, lambda team, _: self._scan(team, folder, pattern))
+
+    def latest(self, catalogue: Sequence[Listed], *, examined: bool = True) -> Listed | None:
+        """Unless it is `examined`, a checkpoint whose manifest is there counts as whole."""
+
+        def choose(team: Team, options: Options) -> Listed | None:
+            opened = (
+                examine(team, each, options) if examined and each.state is Status.COMMITTED else each
+                for each in catalogue
+            )
+            return first_whole(team, opened)
+
+        return saver.run(f"search {os.path.dirname(catalogue[0].path)}", self.given, choose) if catalogue else None
+
+    def rotate(self, folder: PathLike, pattern: str, limit: int, protected: Collection[str]) -> None:
+        """Keep `limit` checkpoints, once the save in flight has committed. Rank 0's `protected` names stay."""
+
+        def rotate(team: Team, options: Options) -> None:
+            catalogue = self._scan(team, folder, pattern)
+            for each in team.decide(None, lambda _: to_delete(catalogue, limit, protected)):
+                remove_checkpoint(team, each.path, options, self.files)
+
+        saver.after_commit(lambda: saver.run(f"rotate {folder}", self.given, rotate))
+
+    def drop_supplements(self, folder: PathLike, pattern: str, rank: int, below: int) -> None:
+        """After the commit, delete a rank's own part of checkpoints with low numbers that its disk holds no more of."""
+
+        def drop() -> None:
+            for each in self.alone().catalogue(folder, pattern):
+                if each.has_only_supplements and (each.number or 0) < below:
+                    remove_supplements(self.folder(each.path), rank)
+
+        saver.after_commit(drop)
+
+    def remove(self, path: PathLike) -> None:
+        """Remove a checkpoint, ours or the host's own, once the save in flight has committed."""
+
+        def remove(team: Team, options: Options) -> None:
+            remove_checkpoint(team, team.from_rank(0, as_text(path)), options, self.files)
+
+        saver.after_commit(lambda: saver.run(f"remove {path}", self.given, remove))
+
+    def link(self, target: PathLike, path: PathLike) -> None:
+        """Point `path` at a checkpoint beside it on every disk, once that has committed."""
+        own = as_text(path), os.path.relpath(target, os.path.dirname(os.path.abspath(path)))
+
+        def link(team: Team, options: Options) -> None:
+            first, relative = team.from_rank(0, own)
+            if (place := self.folder(first)).is_remote:
+                raise CheckpointError("only a mounted file system has links. Save a copy instead.")
+            if team.decide(os.path.isdir(place.path) and not os.path.islink(place.path), any):
+                remove_checkpoint(team, first, options, self.files)
+            if team.first_on_disk(place.parent().identity()) and place.parent().kind() == "folder":
+                if os.path.isdir(place.path) and not os.path.islink(place.path):
+                    raise CheckpointError(f"{first} holds files that are no checkpoint's. Move them elsewhere.")
+                os.symlink(relative, temporary := f"{place.path}.{secrets.token_hex(4)}")
+                os.replace(temporary, place.path)
+                place.sync_name()
+
+        saver.after_commit(lambda: saver.run(f"link {path}", self.given, link))
+
+    def _scan(self, team: Team, folder: PathLike, pattern: str) -> list[Listed]:
+        # Hosts may spell a path differently on each rank. Only the save or load itself warns of that.
+        return scan(team, team.from_rank(0, as_text(folder)), self.options, HostNaming(pattern, self.files))

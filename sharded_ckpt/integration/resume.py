@@ -1,0 +1,95 @@
+"""A load that a host spreads over several of its own steps, with the user's hooks in between."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sharded_ckpt.adapters.live_state import LiveState
+from sharded_ckpt.adapters.load_plan import LoadPlan
+from sharded_ckpt.adapters.restore import Restore
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.loading.load import Load, LoadReport
+from sharded_ckpt.loading.overwrites import retry_if_overwritten
+from sharded_ckpt.loading.positional import for_live_state
+from sharded_ckpt.loading.schedule import Schedule
+from sharded_ckpt.memory import collector_paused
+from sharded_ckpt.options import THIS_RANK_ONLY, Given, alone
+from sharded_ckpt.reporting import show_log
+from sharded_ckpt.saving.saver import saver
+from sharded_ckpt.state.lazy import as_lazy
+from sharded_ckpt.state.stored import StoredTensor
+from sharded_ckpt.storage.paths import PathLike
+
+
+class Resume:
+    """Opening it reads the plain values. Every rank makes each call, unless the options say `THIS_RANK_ONLY`."""
+
+    def __init__(
+        self, path: PathLike, given: Given, entries: Collection[Any] | None = None, *, trusted: Collection[Any] = ()
+    ) -> None:
+        """`trusted` are further entries, which the host itself unpickles with no allowlist."""
+        self._action, self._given = f"load {path}", given
+        show_log()
+        retry_if_overwritten(path, given, lambda: self._open(path, entries, trusted))
+
+    def _open(self, path: PathLike, entries: Collection[Any] | None, trusted: Collection[Any]) -> None:
+        with saver.loading(self._action, self._given) as (team, self.options):
+            self._load = Load(team, path, self.options)
+            self.checkpoint = self._load.checkpoint
+            saver.follow(self.checkpoint.source)
+            self.tree = self._load.tree(team, entries, as_saved=self.options.process_group != THIS_RANK_ONLY)
+            if trusted:
+                self.tree |= self._load.tree(team, trusted, trusted="weights_only" not in self._given)
+            seen = {name for folder in self.checkpoint.folders for name in folder.files()}
+            self._all_see_all = team.decide(seen >= self.checkpoint.source.files.keys(), all)
+        self.rank, self.world_size = team.rank, team.size
+
+    @contextmanager
+    def planning(self, *, strict: bool = True, live: bool = True) -> Iterator[LoadPlan]:
+        """Plan in the block. On leaving it, the ranks check the plan together and carry it out."""
+        with saver.loading(self._action, self._given) as (team, _), collector_paused():
+            plan = LoadPlan(self.options.rename)
+            yield plan
+            self._load.carry_out(team, plan, strict=strict and self.options.strict, live=live)
+
+    def restore(
+        self,
+        live: LiveState,
+        tree: Mapping[Any, Any],
+        *,
+        strict: bool = True,
+        left_out: Collection[str] = (),
+        modules: bool = True,
+    ) -> None:
+        """`left_out` names entries and weights that the checkpoint is known not to have."""
+        with self.planning(strict=strict) as plan:
+            named = for_live_state(self.checkpoint.source, dict(tree), live, self.options.rename)
+            Restore(live, plan).add(named, modules=modules)
+            plan.findings.missing = [name for name in plan.findings.missing if name not in left_out]
+
+    def for_hooks(self, tree: Mapping[Any, Any], deferred: Collection[Any]) -> dict[Any, Any]:
+        """The tree with real tensors, except in the `deferred` entries, which may be too large for one rank."""
+        with self.planning(live=False) as plan:
+            eager = plan.materialize({key: value for key, value in tree.items() if key not in deferred})
+        later = as_lazy({key: value for key, value in tree.items() if key in deferred}, self._read_for_hook)
+        return {key: later[key] if key in deferred else eager[key] for key in tree}
+
+    def finish(self) -> LoadReport:
+        return self._load.finish(speak=self.rank == 0)
+
+    def _read_for_hook(self, stored: StoredTensor, into: torch.Tensor | None) -> torch.Tensor:
+        # A hook may run on some ranks only, so peers take part only where some rank needs them to.
+        with saver.reading(self._action, alone(self._given) if self._all_see_all else self._given) as (team, _):
+            plan = LoadPlan({})
+            if into is None:
+                into = plan.fresh(stored)
+            else:
+                plan.fill((stored.name,), into, stored)
+            if plan.findings.problems:
+                raise CheckpointError(plan.findings.problems[0])
+            Schedule(team, self.checkpoint, self.options, plan.wants).run()
+            for action in plan.after:
+                action()
+        return into

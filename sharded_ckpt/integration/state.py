@@ -1,0 +1,42 @@
+"""The engine's view of live objects and stored trees, for an integration that takes a host's state apart."""
+
+from sharded_ckpt.adapters.live_state import LiveState, is_live
+from sharded_ckpt.adapters.model import Model
+from sharded_ckpt.adapters.module import capture as capture_module
+from sharded_ckpt.adapters.random_streams import GlobalStreams, packed
+from sharded_ckpt.adapters.registry import access_to
+from sharded_ckpt.adapters.restore import Restore
+from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
+from sharded_ckpt.loading.aliases import numbered, with_aliases
+from sharded_ckpt.loading.positional import optimizer_by_name
+from sharded_ckpt.memory import tensor_of
+from sharded_ckpt.state.lazy import LazyTensor, without_lazy
+from sharded_ckpt.state.stored import StoredTensor
+from sharded_ckpt.state.tree import as_module, contains, is_module, is_random_state, map_leaves, walk
+
+__all__ = [
+    "GlobalStreams",
+    "LazyTensor",
+    "LiveState",
+    "Model",
+    "Restore",
+    "StoredTensor",
+    "access_to",
+    "as_module",
+    "capture_module",
+    "contains",
+    "identity",
+    "is_dense",
+    "is_live",
+    "is_module",
+    "is_random_state",
+    "is_sharded",
+    "map_leaves",
+    "numbered",
+    "optimizer_by_name",
+    "packed",
+    "tensor_of",
+    "walk",
+    "with_aliases",
+    "without_lazy",
+]

@@ -1,0 +1,139 @@
+"""The first stage of a save: a state tree as a list of nodes, each with this rank's boxes of it."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sharded_ckpt.adapters.tensors import Ties, identity, is_dense, is_sharded, shards_of
+from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.formats.native import values
+from sharded_ckpt.memory import DTYPE_NAMES, synchronize, tensor_of
+from sharded_ckpt.planning.boxes import KeyPath, dotted
+from sharded_ckpt.planning.writes import Node
+from sharded_ckpt.saving.request import Replicas, SaveRequest
+from sharded_ckpt.state.lazy import LazyTensor
+from sharded_ckpt.state.shards import Shards, whole_shards
+from sharded_ckpt.state.steps import ACCELERATE, Step, find_step
+from sharded_ckpt.state.tree import RankUnion, is_module, walk
+
+# Longer values go in data files: a manifest cannot hold one for each of a thousand ranks.
+_MAX_INLINE_BYTES = 512
+_KINDS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", list: "list", tuple: "tuple"}
+_PLAIN, _HAS_TENSORS, _SPANS_RANKS = range(3)
+
+
+@dataclass
+class NodeList:
+    nodes: list[Node] = field(default_factory=list)
+    shards: list[Shards | None] = field(default_factory=list)  # for each node
+    entry_starts: list[int] = field(default_factory=list)
+
+    def add(self, node: Node, shards: Shards | None = None) -> None:
+        self.nodes.append(node)
+        self.shards.append(shards)
+
+
+class CapturedState:
+    """Plain values change from save to save, so they are listed apart from the structure, which marks their place."""
+
+    def __init__(self, tree: Mapping[Any, Any], replicas: Replicas) -> None:
+        self.structure, self.values = NodeList(), NodeList()
+        self.untrusted: dict[str, list[str]] = {}  # values that `weights_only=True` would refuse, with their classes
+        self.step: Step | None = None
+        self._replicas = replicas
+        self._ties: Ties[KeyPath] = Ties()
+        self._encoder = values.Encoder()
+        for key, value in tree.items():
+            if not values.is_path_key(key):
+                raise CheckpointError(f"The state's own keys must be strings or integers, not {key!r}.")
+            for listing in (self.structure, self.values):
+                listing.entry_starts.append(len(listing.nodes))
+            self._add((key,), value)
+
+    def _add(self, path: KeyPath, value: Any) -> None:
+        if is_dense(value):
+            self._add_tensor(path, value)
+            return
+        contents = _contents(value, path)
+        is_dict = isinstance(value, Mapping)
+        has_path_keys = is_dict and contents != _PLAIN and values.are_path_keys(value)
+        if contents == _SPANS_RANKS and has_path_keys:
+            if is_module(value):
+                self.structure.add(Node(path, "module", value=self._encode(path, vars(value)["_metadata"])))
+            else:
+                self.structure.add(Node(path, "union"))
+        elif contents == _SPANS_RANKS or (contents == _HAS_TENSORS and type(value) in _KINDS):
+            kind = _KINDS.get(type(value), "dict" if is_dict else "list")
+            self.structure.add(Node(path, kind, value=self._encode(path, list(value) if is_dict else len(value))))
+        else:
+            self._add_value(path, value)
+            return
+        for key, child in value.items() if has_path_keys else enumerate(value.values() if is_dict else value):
+            (self._add_tensor if is_dense(child) else self._add)((*path, key), child)
+
+    def _add_tensor(self, path: KeyPath, tensor: torch.Tensor) -> None:
+        if type(tensor) is LazyTensor:  # a hook kept it from a load, as `Optimizer.load_state_dict` keeps `step`
+            tensor = tensor.value()
+        try:
+            shards = shards_of(tensor)
+        except CheckpointError as error:
+            raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from None
+        if (first := self._ties.first(tensor, shards, path)) is not path:
+            self.structure.add(Node(path, "tie", value=self._encode(path, list(first))))
+            return
+        if not shards.peers and self._replicas and (peers := self._replicas.get(identity(tensor))):
+            shards = shards._replace(peers=peers)
+        self.structure.add(Node(path, "tensor", DTYPE_NAMES[shards.dtype], shards.shape), shards)
+
+    def _add_value(self, path: KeyPath, value: Any) -> None:
+        data = self._encode(path, value)
+        self.structure.add(Node(path, "value"))
+        if len(data) <= _MAX_INLINE_BYTES:
+            self.values.add(Node(path, "value", value=data))
+        else:
+            self.values.add(Node(path, "blob", "uint8", (len(data),)), whole_shards(tensor_of(data)))
+
+    def _encode(self, path: KeyPath, value: Any) -> bytes:
+        try:
+            data = self._encoder.encode(value)
+        except CheckpointError as error:
+            raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from error.__cause__
+        if self._encoder.untrusted:
+            self.untrusted[dotted(path)] = list(self._encoder.untrusted)
+            self._encoder.untrusted.clear()
+        return data
+
+
+def capture_state(request: SaveRequest) -> CapturedState:
+    tree, replicas = request.capture()
+    captured = CapturedState(tree, replicas)
+    synchronize(view for shards in captured.structure.shards if shards is not None for view in shards.views)
+    if request.trusted and "weights_only" not in request.given:
+        captured.untrusted = {
+            name: classes for name, classes in captured.untrusted.items() if not name.startswith(request.trusted)
+        }
+    if request.step is None:
+        captured.step = find_step(tree.get, _number_in, from_accelerate=request.producer == ACCELERATE)
+    else:
+        captured.step = Step(request.step, "the step")
+    return captured
+
+
+def _number_in(tensor: torch.Tensor) -> object:
+    return tensor.item() if type(tensor) is torch.Tensor and not tensor.is_meta else None
+
+
+def _spans_ranks(node: Any) -> bool:
+    return is_sharded(node) or type(node) is RankUnion or is_module(node)
+
+
+def _contents(value: Any, path: KeyPath) -> int:
+    found = _PLAIN
+    for _, node in walk(value, lambda node: is_dense(node) or _spans_ranks(node), path):
+        if _spans_ranks(node):
+            return _SPANS_RANKS
+        found = _HAS_TENSORS
+    return found

@@ -1,0 +1,97 @@
+"""The thread on which saves run, one after another.
+
+A signal's handler runs on the main thread, between any two of its instructions. If saves ran there too, a handler that
+saves would wait for the very save that it has interrupted. For the same reason, nothing here lets the main thread hold
+a lock that the worker needs.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+# How long an interrupted caller waits for its job to tell the other ranks and to delete its files.
+_STOP_SECONDS = 5.0
+
+
+class Latch:
+    """An event that is set once. `threading.Event` holds a lock while it checks, which a handler could land inside."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        if not self.is_set:
+            self.is_set = True
+            self._gate.release()
+
+    def wait(self, seconds: float = -1) -> None:
+        while not self.is_set:
+            # In slices: a signal that the kernel gives to another thread does not wake this one.
+            if self._gate.acquire(timeout=0.1 if seconds < 0 else seconds):
+                self._gate.release()
+            if seconds >= 0:
+                return
+
+
+class Job(Generic[T]):
+    def __init__(self, work: Callable[["Job[T]"], T]) -> None:
+        self.interrupted = threading.Event()  # the caller has stopped waiting, as on Ctrl-C
+        self.released = Latch()  # the caller may go on, which `work` may allow before it ends
+        self.ended = Latch()
+        self.error: BaseException | None = None
+        self._work = work
+        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def run(self) -> None:
+        try:
+            if self._device is not None:
+                torch.cuda.set_device(self._device)  # a new thread would put a context on device 0
+            self.result = self._work(self)
+        except BaseException as error:
+            self.error = error
+        del self._work  # it refers to the live state
+        self.ended.set()
+        self.released.set()
+
+    def wait_until_released(self) -> None:
+        try:
+            self.released.wait()
+        except BaseException:
+            self.interrupted.set()
+            self.ended.wait(_STOP_SECONDS)
+            raise
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
+        self._threads: dict[str, threading.Thread] = {}
+
+    def is_calling(self) -> bool:
+        return threading.current_thread() in self._threads.values()
+
+    def start(self, job: Job[T]) -> Job[T]:
+        self._jobs.put(job)
+        if not self._threads:
+            thread = threading.Thread(target=self._serve, name="ckpt-save", daemon=True)
+            if self._threads.setdefault("the only one", thread) is thread:  # in one step, whoever else is here
+                thread.start()
+        return job
+
+    def run_next(self) -> None:
+        self._jobs.get().run()
+
+    def wait_until_idle(self) -> None:
+        if self._threads and not self.is_calling():
+            self.start(Job(lambda job: None)).ended.wait()
+
+    def _serve(self) -> None:
+        while True:
+            self.run_next()

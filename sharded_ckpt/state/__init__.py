@@ -1,0 +1,1 @@
+"""The state tree that adapters, formats, saves and loads all speak."""
