@@ -185,6 +185,15 @@ def test_a_failure_at_exit_gives_a_non_zero_status(tmp_path, in_child):
     assert result.returncode == 1 and "a background save failed" in result.stderr and "too large" in result.stderr
 
 
+def test_a_failure_at_exit_lets_exit_handlers_run_and_files_flush(tmp_path):
+    prelude = (
+        f"import atexit; global log; log = open({str(tmp_path / 'log')!r}, 'w'); log.write('loss 0.1');"
+        "atexit.register(log.write, ', handler ran'); resource.setrlimit(resource.RLIMIT_FSIZE, (1000, -1))"
+    )
+    assert exit_during_a_save(tmp_path / "ckpt", prelude).returncode == 1
+    assert (tmp_path / "log").read_text() == "loss 0.1, handler ran"
+
+
 def test_the_exit_waits_for_a_save_to_s3(bucket):
     # A host name is resolved on a thread pool, which Python shuts down before it waits for other threads.
     options = bucket.options | {"endpoint_url": f"http://localhost:{bucket.port}"}

@@ -167,21 +167,21 @@ def test_a_crash_at_any_s3_request_leaves_the_old_or_the_new(bucket, path):
     assert steps == sorted(steps) and steps.count(OLD) >= 10 and steps.count(NEW) >= 2
 
 
-def _begin_but_never_commit(path):
+def _save_and_lose_the_manifest(path):
     save(path, NEW)
     os.remove(path / "sharded_ckpt.json")
 
 
 def test_auto_resume_skips_an_incomplete_checkpoint_and_says_so(tmp_path):
     save(tmp_path / "step-1", OLD)
-    _begin_but_never_commit(tmp_path / "step-2")
+    _save_and_lose_the_manifest(tmp_path / "step-2")
     with our_warnings() as said:
         assert sharded_ckpt.latest(tmp_path) == str(tmp_path / "step-1")
     assert len(said) == 1 and "step-2 (incomplete)" in said[0]
 
 
 def test_when_the_only_checkpoint_is_incomplete_there_is_no_silent_fresh_start(tmp_path):
-    _begin_but_never_commit(tmp_path / "step-2")
+    _save_and_lose_the_manifest(tmp_path / "step-2")
     assert "no checkpoint there is complete" in the_same(ranks.run(2, error_of, sharded_ckpt.latest, tmp_path))
     assert "incomplete" in error_of(loaded_step, tmp_path / "step-2")
 

@@ -5,6 +5,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import fsspec
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -14,6 +15,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 import sharded_ckpt
 from lightning_ckpt import ShardedCheckpointIO
 from sharded_ckpt.storage.local import LocalFolder
+from tests.storage.states import never_commit
 from tests.support import ranks
 from tests.support.lightning_runs import Task, checkpoints_in, once, task_for, trainer_for
 from tests.support.training import uninterrupted_losses
@@ -219,3 +221,35 @@ def test_a_save_over_a_stock_folder_replaces_it(tmp_path):
     (tmp_path / "notes.txt").write_text("the user's own")
     ranks.run(2, save, [ShardedCheckpointIO()])
     assert [path.name for path in tmp_path.iterdir() if not path.name.startswith("sharded")] == ["notes.txt"]
+
+
+def test_rotation_at_a_url_spares_the_run_resumed_from():
+    def job():
+        for run, steps, path in (("first", 2, None), ("second", 4, "memory://bucket/first/step=2.ckpt")):
+            callbacks = [checkpoints_in(f"memory://bucket/{run}")]
+            trainer = trainer_for("single", max_steps=steps, callbacks=callbacks, plugins=[ShardedCheckpointIO()])
+            trainer.fit(Task(), ckpt_path=path)
+        return {name.rpartition("/")[0] for name in fsspec.filesystem("memory").find("/bucket")}
+
+    assert ranks.run(1, job, init=False) == [{"/bucket/first/step=2.ckpt", "/bucket/second/step=4.ckpt"}]
+
+
+def test_last_starts_afresh_after_a_killed_first_save_and_a_named_path_must_exist(tmp_path):
+    def fit(path):
+        callbacks = [checkpoints_in(tmp_path, save_last=True)]
+        with ranks.our_warnings() as said:
+            trainer_for("ddp", max_steps=2, callbacks=callbacks, plugins=[ShardedCheckpointIO()]).fit(
+                task := Task(), ckpt_path=path
+            )
+        return len(task.losses), said
+
+    def missing():
+        with pytest.raises(FileNotFoundError, match="does not exist"):
+            fit(tmp_path / "nowhere.ckpt")
+
+    sharded_ckpt.save(tmp_path / "last.ckpt", {"global_step": 9})
+    never_commit(tmp_path / "last.ckpt")
+    (steps, said), _ = ranks.run(2, fit, "last")
+    assert steps == 2 and "starts afresh" in said[0]
+    assert ranks.run(2, fit, "last")[0][0] == 0
+    ranks.run(2, missing)
