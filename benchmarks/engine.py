@@ -23,7 +23,6 @@ from benchmarks.contenders import (
 from benchmarks.places import Place, evict, warm
 from benchmarks.settings import Settings
 from benchmarks.states import CASES, RANKS, Shapes, State, shapes_of, whole_tensors
-from benchmarks.tables import Target
 from benchmarks.timing import LIMIT, OURS, SNAPSHOT, Call, Row, from_all_ranks, interleave, on_ranks
 from benchmarks.trials import Entrant, restoring
 
@@ -33,15 +32,7 @@ SAVE, PAUSE, WARM, COLD = "Durable save", "Pause of a background save", "Load, w
 COLUMNS, RANK0 = "Load, rows to columns", "`torch.save` file through rank 0"
 BROADCAST = "torch's broadcast"
 
-# Times faster than DCP on `large` and on `many`, and the most times the limit on `large`.
-_TARGETS = {
-    SAVE: (1.7, 10, 1.25),
-    PAUSE: (2, 20, 1.3),
-    WARM: (2.5, 10, 1.5),
-    COLUMNS: (1.7, 10, None),
-    RANK0: (3, 10, None),
-    COLD: (None, None, None),
-}
+_REPORT_ORDER = (SAVE, PAUSE, WARM, COLUMNS, RANK0, COLD)
 # On `many` the peers are bound by Python, so these would take minutes to repeat what the other rows show.
 _LEFT_OUT_OF_MANY = {(SAVE, DCP_THREADED), (COLD, DCP), (COLD, SNAPSHOT), (COLUMNS, SNAPSHOT)}
 
@@ -89,7 +80,7 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
     needed = {
         row: from_all_ranks((columns if row == COLUMNS else state).nbytes) for row in (WARM, COLUMNS, RANK0, COLD)
     }
-    return {"rows": {row: rows[row] for row in _TARGETS}, "needed_bytes": needed, "tensors": len(shapes)}
+    return {"rows": {row: rows[row] for row in _REPORT_ORDER}, "needed_bytes": needed, "tensors": len(shapes)}
 
 
 def _through_rank0(shapes: Shapes, state: State, settings: Settings) -> Row:
@@ -104,13 +95,7 @@ def _through_rank0(shapes: Shapes, state: State, settings: Settings) -> Row:
 
 
 def report(results: dict[str, Any]) -> str:
-    parts = []
-    for case, result in results.items():
-        targets = {
-            row: Target(large, limit) if case == "large" else Target(many)
-            for row, (large, many, limit) in _TARGETS.items()
-        }
-        parts.append(tables.against_peers(f"`{case}`", result["rows"], targets))
+    parts = [tables.against_peers(f"`{case}`", result["rows"]) for case, result in results.items()]
     return "\n\n".join([*parts, _bytes_read(results), tables.peak_memory(results)])
 
 

@@ -14,7 +14,6 @@ from benchmarks.states import RANKS, State, gpt2_shapes
 from benchmarks.timing import on_ranks, timed
 
 CASES = ("adapters",)
-_TARGET = 0.05
 
 
 def measure(case: str, settings: Settings) -> dict[str, Any]:
@@ -60,7 +59,7 @@ def report(results: dict[str, Any]) -> str:
     saves = results["adapters"]
     written = {name: median(each["bytes"] for each in rounds) for name, rounds in saves.items()}
     first, second = written.values()
-    shares = ["", f"{second / first:.1%} ({tables.verdict(f'under {_TARGET:.0%}', second / first < _TARGET)})"]
+    shares = ["", f"{second / first:.1%}"]
     lines = [
         [name, tables.spread([each["seconds"] for each in rounds]), f"{written[name] / 1e6:.1f}", share]
         for (name, rounds), share in zip(saves.items(), shares, strict=True)

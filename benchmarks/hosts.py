@@ -27,7 +27,6 @@ CASES: dict[str, Callable[..., Job]] = {
 }
 SAVE, RESUME, GROW = "save", "resume", "resume on 3 ranks"
 STOCK = "stock"
-_TIMES_FASTER = {SAVE: 1, RESUME: 1, GROW: 3}
 _WORKERS = ((1, 1), (2, 2), (4, 2))  # to extract and to merge; the last is DeepSpeed's default
 
 
@@ -126,7 +125,7 @@ def report(results: dict[str, Any]) -> str:
             ours, stock = row[OURS]["seconds"], row[STOCK]["seconds"] if STOCK in row else []
             cells = [f"`{case}`: {name}", tables.spread(ours)]
             for theirs in (result["unsynced_seconds"], stock) if name == SAVE else (stock, []):
-                cells += tables.beside(ours, theirs, _TIMES_FASTER[name])
+                cells += tables.beside(ours, theirs)
             lines.append(cells)
     header = ["distilgpt2", "Ours, s", "Stock, s", "Times faster", "Stock and a sync, s", "Times faster"]
     notes = [

@@ -65,4 +65,4 @@ def _measure(case: str, bucket: Bucket, settings: Settings) -> dict[str, Any]:
 
 def report(results: dict[str, Any]) -> str:
     rows = {f"`{case}`: {name}": row for case, result in results.items() for name, row in result["rows"].items()}
-    return f"{tables.against_peers('S3', rows, {})}\n\n{tables.peak_memory(results)}"
+    return f"{tables.against_peers('S3', rows)}\n\n{tables.peak_memory(results)}"

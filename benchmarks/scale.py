@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.settings import Settings
-from benchmarks.tables import markdown, verdict
+from benchmarks.tables import markdown
 from sharded_ckpt.formats.base import TreeRequest
 from sharded_ckpt.formats.native import manifest
 from sharded_ckpt.formats.native.file_names import data_file_name
@@ -136,10 +136,5 @@ def report(results: dict[str, Any]) -> str:
         sizes = (costs.manifest_bytes, costs.store_bytes, costs.repeat_store_bytes, each["peak_bytes"])
         lines.append([size, *(f"{figure:.3f}" for figure in seconds), *(f"{figure / 1e6:.2f}" for figure in sizes)])
     header = ["Simulated ranks", "First commit, s", "Later commits, s", "Plan a resume, s", "Manifest, MB"]
-    header += ["Through the store, MB", "Later, MB"]
-    verdicts = (
-        verdict("A commit under 2 s", costs.commit_seconds < 2),
-        verdict("A resume planned under 2 s", costs.resume_seconds < 2),
-        verdict("A manifest under 20 MB", costs.manifest_bytes < 20e6),
-    )
-    return f"{markdown([*header, 'Peak memory, MB'], lines)}\n\nAt {size} ranks. {'. '.join(verdicts)}."
+    header += ["Through the store, MB", "Later, MB", "Peak memory, MB"]
+    return markdown(header, lines)

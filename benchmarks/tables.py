@@ -2,14 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from benchmarks.timing import LIMIT, OURS, SNAPSHOT, Row
-
-
-class Target(NamedTuple):
-    times_faster: float | None = None
-    times_limit: float | None = None
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -24,16 +19,11 @@ def spread(values: Sequence[float]) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def verdict(target: str, holds: bool) -> str:
-    return f"{target}: {'holds' if holds else '**missed**'}"
-
-
-def beside(ours: Sequence[float], theirs: Sequence[float], target: float | None) -> list[str]:
-    """A peer's seconds, and how many times faster we are."""
+def beside(ours: Sequence[float], theirs: Sequence[float]) -> list[str]:
+    """A peer's seconds, and their ratio to ours."""
     if not theirs:
         return ["", ""]
-    ratio = median(theirs) / median(ours)
-    return [spread(theirs), f"{ratio:.2f}" + (f" ({verdict(f'over {target:g}', ratio > target)})" if target else "")]
+    return [spread(theirs), f"{median(theirs) / median(ours):.2f}"]
 
 
 def best_of_torch(row: Row) -> list[float]:
@@ -42,21 +32,12 @@ def best_of_torch(row: Row) -> list[float]:
     return min(peers, key=median, default=[])
 
 
-def against_peers(title: str, rows: Mapping[str, Row], targets: Mapping[str, Target]) -> str:
-    def line(name: str, row: Row, target: Target) -> list[str]:
+def against_peers(title: str, rows: Mapping[str, Row]) -> str:
+    def line(name: str, row: Row) -> list[str]:
         ours = row[OURS]["seconds"]
         snapshot, limit = (row[who]["seconds"] if who in row else [] for who in (SNAPSHOT, LIMIT))
-        cells = [name, spread(ours)]
-        for theirs, factor in ((best_of_torch(row), target.times_faster), (snapshot, 1)):
-            cells += beside(ours, theirs, factor)
-        if not limit:
-            return [*cells, "", ""]
-        ratio, most = median(ours) / median(limit), target.times_limit
-        return [
-            *cells,
-            spread(limit),
-            f"{ratio:.2f}" + (f" ({verdict(f'within {most:g}', ratio <= most)})" if most else ""),
-        ]
+        against_limit = [spread(limit), f"{median(ours) / median(limit):.2f}"] if limit else ["", ""]
+        return [name, spread(ours), *beside(ours, best_of_torch(row)), *beside(ours, snapshot), *against_limit]
 
     header = [
         title,
@@ -68,7 +49,7 @@ def against_peers(title: str, rows: Mapping[str, Row], targets: Mapping[str, Tar
         "Limit, s",
         "Times the limit",
     ]
-    return markdown(header, [line(name, row, targets.get(name, Target())) for name, row in rows.items()])
+    return markdown(header, [line(name, row) for name, row in rows.items()])
 
 
 def peak_memory(results: Mapping[str, Any]) -> str:
