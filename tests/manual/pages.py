@@ -6,7 +6,7 @@ from tests.support.ranks import ROOT
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
-    for pattern in ("README.md", "CONTRIBUTING.md", "docs/*.md", "examples/README.md")
+    for pattern in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "examples/README.md")
     for path in sorted(ROOT.glob(pattern))
 }
 _FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.M)
