@@ -1,0 +1,27 @@
+"""What a host's limit on its checkpoints deletes: a pure function of the catalogue."""
+
+from collections.abc import Collection, Sequence
+
+from sharded_ckpt.formats.native.folder import Status
+from sharded_ckpt.runs.catalogue import Listed
+
+
+def to_delete(catalogue: Sequence[Listed], limit: int, protected: Collection[str]) -> list[Listed]:
+    """`catalogue` is newest first. The `protected` names stay, and count towards the limit.
+
+    Only whole checkpoints fill the limit. The remains of one go when the host itself, which counts every folder, would
+    have deleted them. A folder that holds no checkpoint is the user's.
+    """
+    whole = sorted((each for each in catalogue if each.is_whole), key=lambda each: each.name not in protected)
+    surplus = [each for each in whole[limit:] if each.name not in protected]
+    # An unfinished save with a higher number may be the next one, which other ranks have started on.
+    newest = max((each.number or 0 for each in whole if each.name in protected), default=0)
+    by_number = sorted(catalogue, key=lambda each: (each.name not in protected, -(each.number or 0)))
+    remains = [
+        each
+        for each in by_number[limit:]
+        if each.state in (Status.UNFINISHED, Status.DAMAGED)
+        and each.name not in protected
+        and (each.number or 0) < newest
+    ]
+    return surplus + remains
