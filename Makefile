@@ -5,15 +5,19 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 COMPAT ?= .venv-compat
 
-.PHONY: demo test test-matrix test-compat test-oldest test-newest test-install soak bench lint
+.PHONY: demo test test-slow test-matrix test-compat test-oldest test-newest test-install soak bench lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo/run.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
-# Every layout resumes from every other. `make test` runs a covering set of these pairs.
+# Launchers, installs, recipes, the demo, and sweeps over many layouts or faults.
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
+
+# Every layout resumes from every other. `make test-slow` runs a covering set of these pairs.
 test-matrix: $(VENV)/.dev
 	SHARDED_CKPT_MATRIX=all $(BIN)/python -m pytest --quiet tests/layouts/test_matrix.py
 
@@ -25,7 +29,7 @@ test-newest: export SHARDED_CKPT_OTHER_PYTHON := $(abspath $(COMPAT))/oldest/bin
 test-oldest test-newest: test-%: $(COMPAT)/oldest/.ready $(COMPAT)/newest/.ready
 	$(COMPAT)/$*/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal @tests/compatibility/core-tests.txt
 
-# Installs into empty environments. `make test` borrows the dependencies instead.
+# Installs into empty environments. `make test-slow` borrows the dependencies instead.
 test-install: $(VENV)/.dev
 	SHARDED_CKPT_INSTALL=clean $(BIN)/python -m pytest --quiet tests/install
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from accelerate_ckpt import entries, hooks
 from accelerate_ckpt.entries import CUSTOM, ITERATION, STEP
-from accelerate_ckpt.errors import BadRequestError, MissingCheckpointError, absence_as_on_stock
+from accelerate_ckpt.errors import BadRequestError, MissingCheckpointError
 from accelerate_ckpt.state_load import StateLoad
+from sharded_ckpt import CheckpointNotFoundError
 from sharded_ckpt.integration.checkpoints import (
     ACCELERATE,
     HostCheckpoints,
@@ -24,10 +25,11 @@ from sharded_ckpt.integration.state import LiveState, identity, is_dense
 
 _NAME = r"checkpoint_([0-9]+)"
 _STOCK_FILES = HostFiles(
-    r"random_states_\d+\.pkl",
-    r"model(_\d+)?\.safetensors|(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?(_rank\d+)?\.bin"
+    mark=r"random_states_\d+\.pkl",
+    state=r"model(_\d+)?\.safetensors|"
+    r"(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?(_rank\d+)?\.bin"
     r"|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl",
-    r"pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+",
+    sharded_folders=r"pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+",
 )
 
 
@@ -101,8 +103,13 @@ class StateCheckpoints:
             return
         skipped = ("optimizer",) * (load_module_only or not load_optimizer_states)
         skipped += ("scheduler",) * (load_module_only or not load_lr_scheduler_states)
-        with absence_as_on_stock():
+        try:
             loading = StateLoad(accelerator, path, given, skipped)
+        except CheckpointNotFoundError as error:
+            # As on stock, a folder that exists is no ValueError: it may be the parent of the checkpoints.
+            if self.host.decide(f"load {path}", self.host.folder(path).kind() != "missing", any):
+                raise
+            raise MissingCheckpointError(str(error)) from None
         if loading.resume.rank == 0:
             self.host.files.warn_if_saved_over(self.host.folder(path))
         loading.restore(strict=strict and load_module_strict)

@@ -14,7 +14,7 @@ from accelerate_ckpt.state_checkpoints import checkpoints_of
 from accelerate_ckpt.trainer_folder import NAME, PRODUCER, STOCK_FILES
 from accelerate_ckpt.trainer_loads import TrainerLoads
 from accelerate_ckpt.trainer_saves import TrainerSaves
-from sharded_ckpt.integration.checkpoints import HostCheckpoints, Status, saver
+from sharded_ckpt.integration.checkpoints import HostCheckpoints, Status, saver, warn
 from sharded_ckpt.integration.patching import preceded, shadowed, version_of
 from sharded_ckpt.integration.versions import require_version
 
@@ -41,13 +41,17 @@ def train(
             stack.enter_context(shadowed(module, skip_first_batches=skip))
             stack.enter_context(preceded(trainer, "get_train_dataloader", loads.keep_batch_size))
         try:
-            return stock(trainer, path, *args, **kwargs)
-        finally:
-            saver.settle()
+            result = stock(trainer, path, *args, **kwargs)
+        except BaseException:
+            if (error := saver.collect_error()) is not None:
+                warn(str(error))  # the exception that stopped the run is the one to raise
+            raise
+        saver.settle()
+        return result
 
 
 def dispatch(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls our method of the same name, which is given the stock call and then its arguments.
+    """Calls the method of `TrainerSaves` or `TrainerLoads` of the same name, with the stock call and its arguments.
 
     The base class is what is patched, so a subclass's overrides still run, and reach ours through `super()`.
     """

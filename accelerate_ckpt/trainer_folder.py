@@ -17,7 +17,7 @@ STOCK_FILES = HostFiles(
     mark=f"{RANDOM_FILES}|{_WEIGHTS}",
     state=rf"{RANDOM_FILES}|{_WEIGHTS}|optimizer\.(pt|bin)|scheduler\.pt|scaler\.pt",
     sharded_folders=r"pytorch_model_fsdp_0|optimizer_0|global_step\d+",
-    required=(re.escape(STATE_FILE), rf"{_WEIGHTS}|pytorch_model_fsdp_0/|global_step\d+/"),
+    required=(re.escape(STATE_FILE), rf"{_WEIGHTS}|optimizer\.pt|pytorch_model_fsdp_0/|global_step\d+/"),
     descriptions=rf"{PRETRAINED_FILES}|trainer_state\.json|training_args\.bin|README\.md|checkpoint-is-incomplete\.txt",
 )
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from accelerate_ckpt import peft_weights
 from accelerate_ckpt.entries import RANDOM
-from accelerate_ckpt.errors import BadRequestError, MissingCheckpointError, absence_as_on_stock
+from accelerate_ckpt.errors import BadRequestError, MissingCheckpointError
 from accelerate_ckpt.trainer_folder import (
     NAME,
     RANDOM_FILES,
@@ -20,6 +20,7 @@ from accelerate_ckpt.trainer_folder import (
     live_state,
     plain_model,
 )
+from sharded_ckpt import CheckpointNotFoundError
 from sharded_ckpt.integration.checkpoints import MANIFEST, HostCheckpoints, Status, as_text, saver, warn
 from sharded_ckpt.integration.resume import Resume
 from sharded_ckpt.integration.state import GlobalStreams
@@ -34,6 +35,7 @@ class TrainerLoads:
         self._trainer, self._host = trainer, host
         self._resume: Resume | None = None  # until training begins
         self._shown_path: str | None = None  # the folder that stock believes it is resuming from
+        self._resumed_path = ""
         self._streams: Any = None
 
     @property
@@ -52,6 +54,7 @@ class TrainerLoads:
             yield path
             return
         resume = self._resume = self._open(path, _ENTRIES)
+        self._resumed_path = path
         folders = resume.checkpoint.folders
         own = folders[0].read(STATE_FILE, _MAX_STATE_BYTES) if folders else None
         if not (text := resume.tree.get(STATE_ENTRY)):
@@ -130,6 +133,8 @@ class TrainerLoads:
         """Load these entries from the folder named. `stock` is left one that this rank sees, and that is not ours."""
         if self._resume is not None and self._is_being_resumed(path):
             self._restore(self._resume, keys, model)
+        elif path is not None and path == self._shown_path != self._resumed_path:  # `auto_find_batch_size` tries again
+            self._load(None, self._resumed_path, *keys, model=model)
         elif stock is not None and (path is None or (os.path.isdir(path) and not self._host.is_ours(path))):
             stock()
         else:
@@ -137,8 +142,10 @@ class TrainerLoads:
             resume.finish()
 
     def _open(self, path: Any, keys: Collection[str]) -> Resume:
-        with absence_as_on_stock():
+        try:
             return Resume(path, self._host.given, keys)
+        except CheckpointNotFoundError as error:
+            raise MissingCheckpointError(str(error)) from None
 
     def _restore(self, resume: Resume, keys: Sequence[str], model: Any) -> None:
         trainer, tree = self._trainer, resume.tree
@@ -156,10 +163,12 @@ class TrainerLoads:
 
     def _is_stock_adapter(self, path: str) -> bool:
         """PEFT renames an adapter's weights as it saves them, so such a folder is left to PEFT."""
-        may_look = self._trainer.is_world_process_zero() or self._host.options.read_from != "rank0"
-        names = {MANIFEST, _ADAPTER_CONFIG, STATE_FILE}.intersection(
-            self._host.folder(path).files() if may_look else ()
-        )
+        folder, names = self._host.folder(path), set()
+        if self._trainer.is_world_process_zero() or self._host.options.read_from != "rank0":
+            names = {STATE_FILE}.intersection(folder.files()) | ({MANIFEST} if self._host.is_ours(path) else set())
+            # An adapter with a name of its own is in a subfolder.
+            if any(each.size(_ADAPTER_CONFIG) for each in (folder, *map(folder.child, folder.folders()))):
+                names.add(_ADAPTER_CONFIG)
         return self._host.decide(f"load {path}", names, lambda each: set().union(*each)) == {
             _ADAPTER_CONFIG,
             STATE_FILE,

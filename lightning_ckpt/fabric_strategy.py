@@ -30,7 +30,7 @@ class FabricCheckpointing(Checkpointing):
                 entry = tree[key] = copy.copy(tree[key])
                 for name in [name for name, value in entry.items() if not keep(name, value)]:
                     del entry[name]
-        self._host.with_options(storage_options=storage_options).save(path, tree, live.replicas, replaces_file=True)
+        self._host.with_options(storage_options=storage_options).save_over_stock(path, tree, live.replicas)
 
     def load_checkpoint(
         self, path: PathLike, state: Any = None, strict: bool = True, weights_only: bool | None = None

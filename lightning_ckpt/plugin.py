@@ -21,7 +21,9 @@ else:
 
 
 # What the stock FSDP, ModelParallel and DeepSpeed strategies put in a checkpoint's folder.
-_STOCK_FILES = HostFiles(r"meta\.pt|latest", r"meta\.pt|\.metadata|__\d+_\d+\.distcp", "checkpoint")
+_STOCK_FILES = HostFiles(
+    mark=r"meta\.pt|latest", state=r"meta\.pt|\.metadata|__\d+_\d+\.distcp", sharded_folders="checkpoint"
+)
 
 
 class ShardedCheckpointIO(CheckpointIO):

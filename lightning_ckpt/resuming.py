@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_ckpt import data_order
 from lightning_ckpt.trainer_strategy import REQUEUE_FILE, is_on
-from sharded_ckpt.integration.checkpoints import REPLACEMENT_SUFFIX, HostCheckpoints, warn
+from sharded_ckpt.integration.checkpoints import REPLACEMENT_SUFFIX, HostCheckpoints, Status, warn
 
 # A kill may come between a save's commit and its taking the place of a file.
 _OR_ITS_REPLACEMENT = f"(?:{re.escape(REPLACEMENT_SUFFIX)})?"
@@ -58,19 +58,22 @@ def _resolve(connector: Any, path: _Unresolved) -> Any:
             for each in trainer.checkpoint_callbacks
             if hasattr(each, "_find_last_checkpoints")
         ]
-        found = _newest(host, places)
+        found = _newest(host, places, will_save=trainer.state.fn == "fit")
         if found is None and trainer.is_global_zero:
             warn('ckpt_path="last" found no checkpoint, so none is loaded. ModelCheckpoint(save_last=True) writes one.')
         return found
     return path.as_stock()  # there is nothing on disk to disagree about
 
 
-def _newest(host: HostCheckpoints, places: list[tuple[Any, str]]) -> str | None:
+def _newest(host: HostCheckpoints, places: list[tuple[Any, str]], *, will_save: bool) -> str | None:
     patterns: dict[str, list[str]] = {}
     for folder, pattern in places:
         patterns.setdefault(os.fspath(folder), []).append(pattern + _OR_ITS_REPLACEMENT)
     catalogue = [listed for folder, each in patterns.items() for listed in host.catalogue(folder, "|".join(each))]
     found = host.latest(sorted(catalogue, key=lambda each: (not each.saved_at, each.saved_at), reverse=True))
+    for each in catalogue if will_save else ():
+        if each.state is Status.UNFINISHED:
+            host.remove(each.path)  # or `ModelCheckpoint` would find the name taken, and write `last-v1.ckpt`
     return None if found is None else found.path
 
 

@@ -91,9 +91,7 @@ class TrainerCheckpointing(Checkpointing):
         else:
             if re.fullmatch(REQUEUE_FILE, os.path.basename(filepath)):
                 host = host.with_options(async_save=False)  # the job is killed as soon as this returns
-            delete_stock_files = host.files.deleter(host.folder(filepath))
-            host.save(filepath, tree, replicas, replaces_file=True)
-            saver.after_commit(delete_stock_files)
+            host.save_over_stock(filepath, tree, replicas)
 
     def _save_interrupted(self, host: HostCheckpoints, path: PathLike, tree: dict[str, Any], replicas: Any) -> None:
         """The job is about to end, and the ranks may have been stopped on either side of an optimizer step."""
@@ -205,11 +203,8 @@ class TrainerCheckpointing(Checkpointing):
         try:
             if self.lightning_module is None or not self.lightning_module.trainer.interrupted:
                 saver.settle()
-            else:
-                try:
-                    saver.settle()
-                except CheckpointError as error:
-                    warn(str(error))  # the exception that stopped the run is the one to raise
+            elif (error := saver.collect_error()) is not None:
+                warn(str(error))  # the exception that stopped the run is the one to raise
         finally:
             super().teardown()  # type: ignore[misc]
 

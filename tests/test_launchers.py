@@ -35,6 +35,7 @@ LAUNCHERS = {
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.slow
 def test_the_variable_reaches_every_rank(tmp_path, launcher):
     script, command = LAUNCHERS[launcher]
     (tmp_path / "train.py").write_text(script)
@@ -45,6 +46,7 @@ def test_the_variable_reaches_every_rank(tmp_path, launcher):
     sharded_ckpt.verify(tmp_path / "run/checkpoint-2")
 
 
+@pytest.mark.slow
 def test_installed_but_off_nothing_of_ours_is_loaded_and_lightning_saves_a_file(tmp_path):
     script = """
 import sys, torch, lightning_fabric, accelerate

@@ -85,6 +85,12 @@ class HostCheckpoints:
     def save(self, path: PathLike, tree: Mapping[Any, Any], replicas: Replicas, **details: Any) -> PendingSave:
         return saver.submit(self.request(path, tree, replicas, **details))
 
+    def save_over_stock(self, path: PathLike, tree: Mapping[Any, Any], replicas: Replicas) -> None:
+        """A file, a link or a folder that the host saved there gives way once the new checkpoint is whole."""
+        delete_stock_files = self.files.deleter(self.folder(path))
+        self.save(path, tree, replicas, replaces_file=True)
+        saver.after_commit(delete_stock_files)
+
     def folder(self, path: PathLike) -> Folder:
         return open_folder(as_text(path), self.options.storage_options)
 
@@ -171,7 +177,8 @@ class HostCheckpoints:
                 remove_checkpoint(team, first, options, self.files)
             if team.first_on_disk(place.parent().identity()) and place.parent().kind() == "folder":
                 if os.path.isdir(place.path) and not os.path.islink(place.path):
-                    raise CheckpointError(f"{first} holds files that are no checkpoint's. Move them elsewhere.")
+                    os.rename(place.path, aside := f"{place.path}-files-{secrets.token_hex(4)}")
+                    warn(f"{first} becomes a link, so the files that were added to it are now in {aside}.")
                 os.symlink(relative, temporary := f"{place.path}.{secrets.token_hex(4)}")
                 os.replace(temporary, place.path)
                 place.sync_name()

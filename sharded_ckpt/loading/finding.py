@@ -74,7 +74,8 @@ def find(team: Team, path: PathLike, options: Options) -> Checkpoint:
     found = _find_ours(team, agreed, folders)
     if isinstance(found, NativeSource):
         return Checkpoint(agreed, found, folders)
-    foreign = None if found.kind is None else _find_foreign(team, agreed, folders, found.kind, options)
+    is_lost = isinstance(found.error, CheckpointDamagedError)  # stock files beside ours are no substitute for them
+    foreign = None if is_lost or found.kind is None else _find_foreign(team, agreed, folders, found.kind, options)
     if foreign is None:
         raise shared(found.error)
     if not isinstance(found.error, CheckpointNotFoundError) and team.rank == 0:

@@ -115,7 +115,9 @@ def examine(team: Team, listed: Listed, options: Options) -> Listed:
         if state is Status.COMMITTED:
             state, flaw = Status.DAMAGED, "damaged manifest"
         elif state is Status.FOREIGN:
-            is_damaged = isinstance(error, CheckpointDamagedError) or listed.name.endswith(".ckpt")
+            is_damaged = (
+                isinstance(error, CheckpointDamagedError) or listed.name.endswith(".ckpt") or _is_numbered_file(listed)
+            )
             state, flaw = Status.DAMAGED if is_damaged else Status.NONE, "unreadable"
         return dataclasses.replace(listed, state=state, flaw=flaw, problem=str(error))
     return with_findings(listed, opened)
@@ -134,7 +136,7 @@ def with_findings(listed: Listed, opened: OpenCheckpoint) -> Listed:
 
 
 def without_parts(examined: Collection[Listed]) -> list[Listed]:
-    """The folder itself may be a checkpoint, of which files such as `model.safetensors` are parts. A lone file is not."""
+    """If the folder itself is a checkpoint of several files, those files are not checkpoints of their own."""
     itself = next((each.opened for each in examined if each.name == ITSELF), None)
     parts = {name.partition("/")[0] for name in itself.source.files} if itself else set()
     if len(parts) == 1 and any(each.name in parts for each in examined):
@@ -184,7 +186,8 @@ def _state_on(disks: list[_DiskView]) -> tuple[Status, int]:
     if state is Status.COMMITTED:
         return state, max(0 if each.is_foreign else each.saved_at for each in disks)
     # A save of ours that was killed leaves the other tool's checkpoint beneath it whole.
-    return (Status.FOREIGN if any(each.is_foreign for each in disks) else state), max(each.saved_at for each in disks)
+    is_foreign = state is not Status.DAMAGED and any(each.is_foreign for each in disks)
+    return (Status.FOREIGN if is_foreign else state), max(each.saved_at for each in disks)
 
 
 def _has_foreign_marker(names: list[str]) -> bool:
@@ -192,23 +195,26 @@ def _has_foreign_marker(names: list[str]) -> bool:
 
 
 def _newest_first(found: list[Listed]) -> list[Listed]:
-    """Ours go by their recorded order. File times do not survive a copy, and a high number may be an older run's, so
-    another tool's checkpoint needs both to come before ours."""
-    ours = sorted(
-        (each for each in found if each.state is Status.COMMITTED and each.saved_at), key=lambda each: -each.saved_at
-    )
-    others = sorted(
-        (each for each in found if each.state is not Status.COMMITTED or not each.saved_at),
-        key=lambda each: (each.number or 0, each.saved_at),
-        reverse=True,
-    )
+    """Ours go by their recorded order, and the rest by their numbers."""
+    ours = [each for each in found if each.state is Status.COMMITTED and each.saved_at]
+    ours.sort(key=lambda each: -each.saved_at)
+    others = [each for each in found if each.state is not Status.COMMITTED or not each.saved_at]
+    others.sort(key=lambda each: (each.number or 0, each.saved_at), reverse=True)
 
-    def is_newer(other: Listed) -> bool:
-        is_later = other.state is not Status.FOREIGN or other.saved_at > ours[0].saved_at
-        return is_later and (other.number is None or ours[0].number is None or other.number > ours[0].number)
+    def is_newer(other: Listed, own: Listed) -> bool:
+        # File times do not survive a copy, and a high number may be an older run's, so it takes both.
+        is_later = other.state is not Status.FOREIGN or other.saved_at > own.saved_at
+        return is_later and (other.number is None or own.number is None or other.number > own.number)
 
-    newer = {each.name: each for each in others if not ours or is_newer(each)}
-    return [*newer.values(), *ours, *(each for each in others if each.name not in newer)]
+    ordered: list[Listed] = []
+    for own in ours:
+        ordered += [*(each for each in others if is_newer(each, own)), own]
+        others = [each for each in others if not is_newer(each, own)]
+    return ordered + others
+
+
+def _is_numbered_file(listed: Listed) -> bool:
+    return listed.number is not None and listed.name.endswith(FILE_SUFFIXES)
 
 
 def _step_in(name: str) -> int | None:

@@ -10,6 +10,8 @@ from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.reporting import warn
 from sharded_ckpt.runs.catalogue import Listed, examine, scan_levels, without_parts
 
+_NO_STEP = -1  # sorts below every step
+
 
 def latest_of_any_tool(team: Team, path: str, options: Options) -> Listed | None:
     """A deeper level counts only if the ones above it have no checkpoint."""
@@ -17,6 +19,8 @@ def latest_of_any_tool(team: Team, path: str, options: Options) -> Listed | None
     for level in scan_levels(team, path, options):
         for candidate in _candidates(team, level, options):
             if candidate.is_whole:
+                if "/" in candidate.name and team.rank == 0:
+                    warn(f"{path} holds no checkpoint of its own. The newest in a folder below it is {candidate.path}.")
                 return first_whole(team, [candidate], skipped)
             skipped.append(candidate)
         if any(each.state is Status.DAMAGED for each in skipped):
@@ -56,10 +60,11 @@ def _candidates(team: Team, level: list[Listed], options: Options) -> Iterator[L
     foreign = [each for each in level if each.state is Status.FOREIGN]
     ours = None
     for listed in (each for each in level if each.state is not Status.FOREIGN):
-        if (ours := examine(team, listed, options) if listed.state is Status.COMMITTED else listed).is_whole:
+        candidate = examine(team, listed, options) if listed.state is Status.COMMITTED else listed
+        if candidate.is_whole:
+            ours = candidate
             break
-        yield ours
-        ours = None
+        yield candidate
     if ours is not None:
         foreign = [each for each in foreign if each.saved_at > ours.saved_at or (each.number or 0) > (ours.number or 0)]
     examined = [
@@ -68,14 +73,14 @@ def _candidates(team: Team, level: list[Listed], options: Options) -> Iterator[L
         if each.state is not Status.NONE
     ]
     steps = {each.name: _step_of(each) for each in examined}
-    own_step = _step_of(ours) if ours is not None and examined else -1
+    own_step = _step_of(ours) if ours is not None and examined else _NO_STEP
     for other in sorted(examined, key=lambda each: (steps[each.name], each.saved_at), reverse=True):
-        if ours is None and steps[other.name] < 0:
+        if ours is None and steps[other.name] == _NO_STEP:
             yield dataclasses.replace(other, state=Status.NONE, flaw="neither it nor its name gives a step")
         elif ours is None or (steps[other.name] > own_step and not other.is_whole):
             yield other
         elif steps[other.name] > own_step:
-            doubt = _doubt_about(other, ours) if own_step >= 0 else f"{ours.name} gives no step to compare with"
+            doubt = _doubt_about(other, ours) if own_step != _NO_STEP else f"{ours.name} gives no step to compare with"
             yield dataclasses.replace(other, state=Status.NONE, flaw=doubt) if doubt else other
     if ours is not None:
         yield ours
@@ -83,7 +88,7 @@ def _candidates(team: Team, level: list[Listed], options: Options) -> Iterator[L
 
 def _step_of(listed: Listed) -> int:
     step = listed.opened.step() if listed.opened is not None and listed.is_whole else None
-    return step.number if step is not None else -1 if listed.number is None else listed.number
+    return step.number if step is not None else _NO_STEP if listed.number is None else listed.number
 
 
 def _doubt_about(other: Listed, ours: Listed) -> str:

@@ -49,7 +49,7 @@ class Commit:
         folder.make()
         if team.rank == 0:
             self._create_claim()
-        team.barrier()  # rank 0's claim exists
+        self._made_folder = team.decide(self._made_folder, any)  # and rank 0's claim now exists
         with_rank_0 = team.rank == 0 or folder.size(claim_name(self.save_id, 0, self._prefix)) is not None
         if not with_rank_0:
             self._create_claim()

@@ -63,7 +63,10 @@ class Export:
                 part = file if folder.is_remote else file._replace(name=commit.part_name(number))
                 size += write_file(folder, part, self._options.memory_budget // 2, team.advance).size
                 names[part.name] = file.name
-            commit.publish_files(*(({}, ()) if folder.is_remote else (names, self._replaced_files())))
+            if folder.is_remote:
+                commit.publish_files({}, ())
+            else:
+                commit.publish_files(names, self._replaced_files())
         except BaseException:
             commit.abandon(names)
             raise

@@ -40,11 +40,15 @@ class _Arrival(NamedTuple):
 
 
 class Save:
+    path: str  # known after `meet`
+    files: RankFiles  # known after `agree`
+
     def __init__(self, team: Team, request: SaveRequest, options: Options, plans: KnownPlans, clock: Clock) -> None:
         self.team, self._request, self._options, self._clock = team, request, options, clock
         self.summary = ""  # for the log, on rank 0
         self._commit: Commit | None = None
         self._own_files: list[str] = []
+        self._replaces = False  # a file or a link
         # On rank 0:
         self._assignment = Assignment(plans)
         self._paths: list[str] = []
@@ -77,7 +81,7 @@ class Save:
             path_of_rank_0(self._paths)
         inventories = [take_inventory(nodes, team, options) for nodes in (captured.structure, captured.values)]
         question = team.scatter(InventoryDigest.of(inventories), self._assignment.ask)
-        folder = self._folder_at(self.path + REPLACEMENT_SUFFIX * self._replaces)
+        folder = self._folder_at(self.path + REPLACEMENT_SUFFIX if self._replaces else self.path)
         self._commit = Commit(team, folder, question.save_id)
         self._commit.claim()
         self._own_files = [data_file_name(question.save_id, team.rank, kept) for kept in (False, True)]

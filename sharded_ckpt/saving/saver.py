@@ -69,7 +69,7 @@ class Saver:
         finally:
             self._calls.remove(call)
         pending = PendingSave(self._worker, job)
-        if request.in_background and not captured:
+        if job.is_detached:
             self._unsettled.append(pending)
         elif job.error is not None:
             raise job.error
@@ -88,6 +88,8 @@ class Saver:
 
     def settle(self) -> None:
         """Wait for the save in flight, and raise its error, which perhaps only this rank has."""
+        if any(thread == threading.get_ident() for thread, _ in self._calls):
+            return  # in a signal's handler: the save that it interrupted may be waiting for the one that it will make
         if (error := self.collect_error()) is not None:
             excuse_this_rank(f"an earlier background save failed. {error}")
             raise error
@@ -158,7 +160,7 @@ class Saver:
         started: float,
         job: Job[str],
     ) -> str:
-        """Returns a line for the log. A background save empties `captured` once it needs the live state no more."""
+        """Returns a line for the log. A background save empties `captured`, to let go of the live state."""
         save = self._meet(request, captured[0], earlier, job)
         with save.guarded():
             with collector_paused():
@@ -168,7 +170,7 @@ class Saver:
             if request.in_background:
                 save.team.progress.on_terminal = False  # training's own progress bar is there
                 captured.clear()
-                job.released.set()
+                job.detach()
             save.write_and_commit()
         summary = save.summary if request.is_logged else ""
         if request.in_background:

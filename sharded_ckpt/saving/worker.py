@@ -43,8 +43,9 @@ class Latch:
 class Job(Generic[T]):
     def __init__(self, work: Callable[["Job[T]"], T]) -> None:
         self.interrupted = threading.Event()  # the caller has stopped waiting, as on Ctrl-C
-        self.released = Latch()  # the caller may go on, which `work` may allow before it ends
+        self.released = Latch()  # the caller may go on
         self.ended = Latch()
+        self.is_detached = False
         self.error: BaseException | None = None
         self._work = work
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
@@ -58,6 +59,11 @@ class Job(Generic[T]):
             self.error = error
         del self._work  # it refers to the live state
         self.ended.set()
+        self.released.set()
+
+    def detach(self) -> None:
+        """Let the caller go on, and finish in the background."""
+        self.is_detached = True
         self.released.set()
 
     def wait_until_released(self) -> None:
@@ -80,18 +86,18 @@ class Worker:
     def start(self, job: Job[T]) -> Job[T]:
         self._jobs.put(job)
         if not self._threads:
-            thread = threading.Thread(target=self._serve, name="ckpt-save", daemon=True)
-            if self._threads.setdefault("the only one", thread) is thread:  # in one step, whoever else is here
-                thread.start()
+            threading.Thread(target=self._serve, name="ckpt-save", daemon=True).start()
         return job
 
     def run_next(self) -> None:
         self._jobs.get().run()
 
     def wait_until_idle(self) -> None:
-        if self._threads and not self.is_calling():
+        if (self._threads or not self._jobs.empty()) and not self.is_calling():
             self.start(Job(lambda job: None)).ended.wait()
 
     def _serve(self) -> None:
-        while True:
+        # A handler may have started a second thread just now. `setdefault` picks one of them in a single step.
+        this = threading.current_thread()
+        while self._threads.setdefault("the only one", this) is this:
             self.run_next()

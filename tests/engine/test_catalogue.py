@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 import sharded_ckpt
 from sharded_ckpt.formats.native.folder import Status
-from sharded_ckpt.runs.catalogue import Listed
+from sharded_ckpt.options import Options
+from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.runs.catalogue import Listed, scan_levels
 from sharded_ckpt.runs.retention import to_delete
 from tests.cli.running import as_json
 from tests.storage.states import never_commit, nodes
@@ -33,7 +35,7 @@ def write(path, kind, contents=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     if kind == "dcp":
         dcp.save(contents, checkpoint_id=path)
-    elif kind in ("torch", "cut short"):
+    elif kind in ("torch", "cut short", "empty"):
         torch.save(contents, path)
     else:
         sharded_ckpt.save(path, contents)
@@ -41,8 +43,8 @@ def write(path, kind, contents=None):
         never_commit(path)
     elif kind == "damaged":
         next(path.glob("*.safetensors")).unlink()
-    elif kind == "cut short":
-        os.truncate(path, 100)
+    elif kind in ("cut short", "empty"):
+        os.truncate(path, 100 if kind == "cut short" else 0)
 
 
 WEIGHTS = {"fc.weight": torch.ones(2)}
@@ -60,7 +62,7 @@ RUNS = {
     "nested": (
         [("v0/checkpoints/a1.ckpt", "ours"), ("v1/checkpoints/a2.ckpt", "ours")],
         "v1/checkpoints/a2.ckpt",
-        False,
+        True,
     ),
     "nested beside shallow": ([("step-1", "ours"), ("eval/step-2", "ours")], "step-1", False),
     "a killed first save": ([("step-1", "unfinished")], None, True),
@@ -86,7 +88,8 @@ def test_every_rank_agrees_on_another_tools_checkpoint_that_only_one_sees(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("step-1", "damaged"), ("step-1.pt", "cut short"), ("v0/step-1", "damaged")]
+    ("name", "kind"),
+    [("step-1", "damaged"), ("step-1.pt", "cut short"), ("v0/step-1", "damaged"), ("step-1.pt", "empty")],
 )
 def test_damage_is_never_a_fresh_start(tmp_path, name, kind):
     write(tmp_path / name, kind)
@@ -121,3 +124,19 @@ def test_a_limit_never_deletes_more_than_stock_nor_what_is_no_checkpoint(older, 
     assert set(doomed) <= set(by_stock) and all(each.state is not Status.NONE for each in doomed)
     whole = [each for each in catalogue if each.is_whole]
     assert len(set(whole) - set(doomed)) == min(len(whole), max(limit, len(protected)))
+
+
+def test_another_tools_checkpoint_takes_its_place_among_ours(tmp_path):
+    for name, kind in {"step-1": "ours", "step-2.pt": "torch", "step-3": "ours"}.items():
+        write(tmp_path / name, kind)
+    levels = scan_levels(Team("search", (0,), 60), str(tmp_path), Options())
+    assert [each.name for each in next(levels)] == ["step-3", "step-2.pt", "step-1"]
+
+
+def test_stock_weights_do_not_stand_in_for_a_lost_manifest(tmp_path):
+    write(tmp_path / "step-1", "ours")
+    torch.save(WEIGHTS, tmp_path / "step-1/pytorch_model.bin")
+    (tmp_path / "step-1/sharded_ckpt.json").unlink()
+    for call, path in ((sharded_ckpt.latest, tmp_path), (sharded_ckpt.read, tmp_path / "step-1")):
+        with pytest.raises(sharded_ckpt.CheckpointDamagedError):
+            call(path)

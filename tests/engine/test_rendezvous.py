@@ -3,6 +3,7 @@
 import os
 import re
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -43,6 +44,7 @@ def test_the_keys_of_an_earlier_group_in_the_same_store_are_ignored(tmp_path):
     assert ranks.run(2, job, init=False) == [[[rank] * 2] * 3 for rank in (0, 1)]
 
 
+@pytest.mark.slow
 def test_a_killed_loop_resumes_by_itself_under_torchrun(tmp_path):
     launcher = [
         "torchrun",

@@ -113,12 +113,14 @@ def recover(wreck, case):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_a_crash_at_any_storage_operation_leaves_the_old_or_the_new(tmp_path, case):
     steps = the_same(ranks.run(len(case.disks), crash_everywhere, tmp_path, case, timeout=500))
     assert steps.count(OLD) > 5 and steps.count(NEW) > 0
 
 
 @pytest.mark.parametrize("path", ["old", "new"])
+@pytest.mark.slow
 def test_a_crash_at_any_s3_request_leaves_the_old_or_the_new(bucket, path):
     rows = 42_000  # enough for each rank's upload to have two parts
 

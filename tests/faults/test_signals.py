@@ -13,6 +13,7 @@ import torch.distributed as dist
 import sharded_ckpt
 from sharded_ckpt import CheckpointMismatchError
 from sharded_ckpt.runs.signals import SavePoint
+from sharded_ckpt.saving import saver as saving
 from sharded_ckpt.storage import local
 from tests.engine.test_resume import start
 from tests.storage.states import before, debris, loaded_step, save, state_at
@@ -43,6 +44,7 @@ def test_a_signal_that_finds_one_rank_inside_a_save_and_one_outside(tmp_path, in
         state, started = state_at(1), time.monotonic()
 
         def handle():
+            saving.saver.settle()  # as the integrations do
             sharded_ckpt.save(tmp_path / "preempted", state | {"from": "the handler"}, **QUICK)
             if exits:
                 raise SystemExit

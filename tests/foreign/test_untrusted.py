@@ -210,6 +210,7 @@ def _fuzz(folder, rounds):
     return refused
 
 
+@pytest.mark.slow
 def test_fuzzed_files_load_or_are_refused(tmp_path, snapshots):
     ranks.run(1, _write_samples, tmp_path)
     shutil.copytree(snapshots / "batched", tmp_path / "snapshot")

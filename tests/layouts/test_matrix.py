@@ -155,6 +155,7 @@ if ALL_PAIRS:
 
 else:
     # One test, so that parallel workers do not each train every source.
+    @pytest.mark.slow
     def test_each_layout_is_a_source_and_a_target(folder, subtests):
         for source, target in pairs():
             with subtests.test(source=source, target=target):

@@ -246,5 +246,6 @@ def unsupported_combinations_are_refused(folder):
         unsupported_combinations_are_refused,
     ],
 )
+@pytest.mark.slow
 def test_on_three_ranks(tmp_path, check):
     run_checks(3, tmp_path, check)

@@ -26,17 +26,20 @@ def assert_resumes(script, wrapper, folder):
     assert resumed.losses == later(whole, 5)
 
 
+@pytest.mark.slow
 def test_lightning_with_fsdp(tmp_path):
     assert_resumes("lightning_fsdp.py", "FullyShardedDataParallel", tmp_path)
     assert sharded_ckpt.read(tmp_path / "runs/lightning/last.ckpt")["global_step"] == 8
 
 
+@pytest.mark.slow
 def test_accelerate_with_deepspeed(tmp_path):
     assert_resumes("accelerate_deepspeed.py", "DeepSpeedEngine", tmp_path)
     (kept,) = (tmp_path / "runs/accelerate/checkpoints").iterdir()
     assert kept.name == "checkpoint_3" and (kept / "sharded_ckpt.json").is_file()
 
 
+@pytest.mark.slow
 def test_transformers_trainer(tmp_path):
     assert_resumes("transformers_trainer.py", "DistributedDataParallel", tmp_path)
     assert (tmp_path / "runs/trainer/checkpoint-8/sharded_ckpt.json").is_file()
@@ -47,12 +50,14 @@ def test_transformers_trainer(tmp_path):
 
 
 @pytest.mark.parametrize(("script", "path"), [("zero3_to_fsdp2.py", "step-10"), ("torchrec_tables.py", "tables")])
+@pytest.mark.slow
 def test_a_bare_loop_on_two_ranks_continues_on_three(tmp_path, script, path):
     whole, resumed = (launch(command, tmp_path).losses for command in commands_of(script))
     assert sharded_ckpt.read(tmp_path / "runs" / path)["step"] == 10
     assert len(resumed) == 5 and resumed == later(whole, 10)
 
 
+@pytest.mark.slow
 def test_the_slurm_script_gives_srun_a_command_that_trains(tmp_path):
     """There is no SLURM here. A shell function prints the command instead, and it is run as a job of one node."""
     allocation = {"SLURM_JOB_NAME": "job", "SLURM_JOB_NUM_NODES": "1", "SLURM_NTASKS_PER_NODE": "2"}
@@ -64,6 +69,7 @@ def test_the_slurm_script_gives_srun_a_command_that_trains(tmp_path):
     assert sharded_ckpt.read(tmp_path / "me/job/last.ckpt")["global_step"] == 8
 
 
+@pytest.mark.slow
 def test_every_example_is_listed_and_tested():
     tests = "".join(path.read_text() for path in (ranks.ROOT / "tests").rglob("test_*.py"))
     listing = (EXAMPLES / "README.md").read_text()

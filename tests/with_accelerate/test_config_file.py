@@ -43,6 +43,7 @@ def options_for_workers(path):
     return switches.from_accelerate_config()
 
 
+@pytest.mark.slow
 def test_the_flag_switches_on_a_script_that_never_imports_us(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     assert "_ckpt" not in SCRIPT + (ranks.ROOT / "tests/support/accelerate_runs.py").read_text()

@@ -73,6 +73,7 @@ def test_resumes_at_another_world_size(tmp_path, before, after, source, target):
         pytest.param("tp", "zero2", marks=needs("accelerate", "1.11")),
     ],
 )
+@pytest.mark.slow
 def test_resumes_under_another_mode(tmp_path, source, target):
     check_resume(tmp_path, source, 2, target, 3)
 
@@ -80,6 +81,7 @@ def test_resumes_under_another_mode(tmp_path, source, target):
 @pytest.mark.parametrize(
     ("layout", "saving_nodes"), [("ddp", [0, 0]), ("fsdp2", [0, 0]), ("ddp", [0, 1]), ("zero3", [0, 1])]
 )
+@pytest.mark.slow
 def test_resumes_from_rank_0s_disk_or_node_local_disks(tmp_path, layout, saving_nodes):
     nodes = [tmp_path / f"node{rank}" for rank in range(3)]
     ranks.run(2, train_and_save, "saved", layout, cwds=[nodes[index] for index in saving_nodes])

@@ -209,3 +209,31 @@ def test_sigterm_on_either_side_of_an_optimizer_step_commits_one_step(tmp_path, 
     weights, _ = ranks.run(2, job)
     assert names_in(tmp_path) == [f"checkpoint-{max(weights)}"] and max(weights) == 4
     assert_identical(sharded_ckpt.read(tmp_path / "checkpoint-4")["model"]["transformer.wpe.weight"], weights[4])
+
+
+def test_a_folder_of_checkpoints_is_not_taken_for_a_missing_one(tmp_path):
+    def job():
+        accelerator = enabled().accelerator
+        accelerator.save_state(tmp_path / "first")
+        with pytest.raises(FileNotFoundError) as raised:
+            accelerator.load_state(tmp_path)
+        return isinstance(raised.value, ValueError)
+
+    assert ranks.run(2, job) == [False, False]
+
+
+def test_stocks_checkpoint_of_a_named_adapter_resumes(tmp_path):
+    def named(base):
+        class Named(base):
+            def __init__(self, model, *args, **kwargs):
+                import peft
+
+                config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+                super().__init__(peft.get_peft_model(model, config, adapter_name="style"), *args, **kwargs)
+
+        return Named
+
+    same = {"subclass": named, "prepare": lambda model: None}
+    ranks.run(1, train, tmp_path, ours="0", stop_at=3, **same)
+    stock = ranks.run(1, train, tmp_path, ours="0", resume=True, save_strategy="no", **same)
+    assert ranks.run(1, train, tmp_path, resume=True, **same) == stock

@@ -82,6 +82,7 @@ def train(fabric, state, steps):
 @pytest.mark.parametrize(
     ("source", "target"), [("ddp", "fsdp2"), ("fsdp2", "fsdp1"), ("fsdp1", "zero3"), ("zero3", "ddp")]
 )
+@pytest.mark.slow
 def test_resumes_under_another_strategy_and_world_size(tmp_path, source, target):
     def save():
         fabric, state = start(source, 0)

@@ -119,6 +119,7 @@ def test_takes_over_from_a_stock_run(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1", "zero3"])
+@pytest.mark.slow
 def test_validate_test_and_predict_load_by_path_and_by_name(tmp_path, layout):
     def trainer():
         callback = checkpoints_in(tmp_path, monitor="score", save_last=True)
@@ -251,5 +252,5 @@ def test_last_starts_afresh_after_a_killed_first_save_and_a_named_path_must_exis
     never_commit(tmp_path / "last.ckpt")
     (steps, said), _ = ranks.run(2, fit, "last")
     assert steps == 2 and "starts afresh" in said[0]
-    assert ranks.run(2, fit, "last")[0][0] == 0
+    assert ranks.run(2, fit, tmp_path / "last.ckpt")[0][0] == 0
     ranks.run(2, missing)

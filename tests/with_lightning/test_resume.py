@@ -100,6 +100,7 @@ def test_resumes_at_another_world_size(tmp_path, before, after, source, target):
         ("ddp", 2, "fsdp1", 3, "strategy"),
     ],
 )
+@pytest.mark.slow
 def test_resumes_under_another_strategy(tmp_path, source, before, target, after, way):
     check_resume(tmp_path, source, before, target, after, way)
 
@@ -123,6 +124,7 @@ def test_resumes_when_only_rank_0_has_the_checkpoint(tmp_path, layout, name):
 
 
 @pytest.mark.parametrize("layout", ["fsdp2", "zero3"])
+@pytest.mark.slow
 def test_resumes_from_node_local_disks_in_another_order(tmp_path, layout):
     nodes = [tmp_path / f"node{rank}" for rank in range(3)]
     ranks.run(2, fit_and_save, "run", layout, 2, cwds=nodes[:2])
@@ -132,6 +134,7 @@ def test_resumes_from_node_local_disks_in_another_order(tmp_path, layout):
     assert [losses for _, losses in results] == [LATER_LOSSES] * 3
 
 
+@pytest.mark.slow
 def test_the_variable_switches_on_a_script_that_imports_nothing_of_ours(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
