@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar, cast
 
 from sharded_ckpt.errors import CheckpointError
@@ -62,7 +62,7 @@ class Saver:
             raise CheckpointError(cause)
         self._calls.append(call)
         try:
-            with collector_paused() if request.in_background else nullcontext():
+            with collector_paused():
                 captured = [_captured_or_error(request)]
                 job: Job[str] = Job(functools.partial(self._save, request, captured, self._take_unsettled(), started))
                 self._start(job).wait_until_released()
@@ -208,8 +208,7 @@ class Saver:
 def _captured_or_error(request: SaveRequest) -> CapturedState | BaseException:
     """Perhaps only this rank's state cannot be saved, so the error is raised where the other ranks hear of it."""
     try:
-        with collector_paused():
-            return capture_state(request)
+        return capture_state(request)
     except BaseException as error:
         return error
 
