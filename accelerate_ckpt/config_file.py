@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from accelerate_ckpt.patches import LAUNCHER
@@ -39,8 +39,13 @@ def _open_skipping_bom(path: str, mode: str = "r", encoding: str | None = None) 
 
 
 def _take_key(stock: Callable[..., Any], taken: list[_AsWritten], config: dict[str, Any]) -> Any:
-    for key in config:
-        if key != KEY and str(key).lower().replace("-", "_") == KEY:
+    for *above, key in _key_paths(config):
+        is_ours = str(key).lower().replace("-", "_") == KEY
+        if is_ours and above:
+            raise CheckpointError(
+                f"The accelerate config file has {key!r} inside {above[-1]!r}, which ignores it. Remove its indent."
+            )
+        if is_ours and key != KEY:
             raise CheckpointError(f"The accelerate config file has the key {key!r}. Did you mean {KEY!r}?")
     if KEY in config:
         setting = config.pop(KEY)
@@ -53,6 +58,12 @@ def _take_key(stock: Callable[..., Any], taken: list[_AsWritten], config: dict[s
 def take_key(stock: Callable[..., Any], config: dict[str, Any]) -> Any:
     """For a tool that reads the file without `load_config_from_file`."""
     return _take_key(stock, [], config)
+
+
+def _key_paths(config: Any) -> Iterator[tuple[Any, ...]]:
+    for key, value in config.items() if isinstance(config, dict) else ():
+        yield (key,)
+        yield from ((key, *below) for below in _key_paths(value))
 
 
 def put_key_back(stock: Callable[..., dict[str, Any]], config: Any) -> dict[str, Any]:

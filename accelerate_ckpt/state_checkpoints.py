@@ -21,7 +21,7 @@ from sharded_ckpt.integration.checkpoints import (
     as_text,
     saver,
 )
-from sharded_ckpt.integration.state import LiveState, identity, is_dense
+from sharded_ckpt.integration.state import LiveState, identity, is_dense, is_optimizer
 
 _NAME = r"checkpoint_([0-9]+)"
 _STOCK_FILES = HostFiles(
@@ -70,7 +70,10 @@ class StateCheckpoints:
         request = self.host.request(path, tree, {} if alone else live.replicas, companions=written_by_hooks())
         if alone:
             self._lone.save(
-                request, {key: tree[key] for key in own} | _buffers(live, tree), entries.trained_tensors(accelerator)
+                request,
+                {key: tree[key] for key in own} | _buffers(live, tree),
+                _own_optimizers(accelerator, tree),
+                entries.trained_tensors(accelerator),
             )
         else:
             saver.submit(request)
@@ -159,6 +162,13 @@ def _folder_of(accelerator: Any) -> str:
     if accelerator.project_dir is None:
         raise BadRequestError("automatic_checkpoint_naming needs a project_dir in the ProjectConfiguration.")
     return f"{as_text(accelerator.project_dir)}/checkpoints"
+
+
+def _own_optimizers(accelerator: Any, tree: Mapping[str, Any]) -> dict[str, Any]:
+    """torch's optimizers have equal state on every rank. Another may keep a parameter's state on one rank only."""
+    optimizers = entries.keyed("optimizer", accelerator._optimizers).items()
+    others = (key for key, each in optimizers if not type(each.optimizer).__module__.startswith("torch.optim."))
+    return {key: tree[key] for key in others if is_optimizer(tree[key])}
 
 
 def _buffers(live: LiveState, tree: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Two saves to sibling folders, with 99% of the weights frozen between them: GPT-2 small's shapes, with adapters."""
+"""Three saves with hard links on, with 99% of the weights frozen: GPT-2 small's shapes, with adapters."""
 
 from functools import partial
 from statistics import median
@@ -35,31 +35,31 @@ def _measure(settings: Settings) -> dict[str, Any]:
         adapters.change()
         known = {each.stat().st_ino for each in files_in(place.folder)}
         with place.fresh() as path:
-            seconds = timed(partial(sharded_ckpt.save, path, state)).seconds
+            seconds = timed(partial(sharded_ckpt.save, path, state, hard_links=True)).seconds
             files = {each.stat().st_ino: each.stat().st_size for each in files_in(path)}
         return {"seconds": seconds, "bytes": sum(size for inode, size in files.items() if inode not in known)}
 
     def one_round(place: Place) -> list[dict[str, float]]:
         base.change()
-        saves = [save_to(place), save_to(place)]
+        saves = [save_to(place) for _ in range(3)]
         versions = {each: each.version for each in (base, adapters)}
         for each in versions:
             each.wipe()
-        sharded_ckpt.load(place.latest, state)  # the first save is gone by now
+        sharded_ckpt.load(place.latest, state)  # the earlier saves are gone by now
         for each, version in versions.items():
-            each.check(version, "The second save")
+            each.check(version, "The third save")
         place.clear()
         return saves
 
     rounds = [one_round(Place(settings.folder / f"run-{number}")) for number in range(settings.rounds + 1)]
-    return dict(zip(("First save", "Second save"), zip(*rounds[1:], strict=True), strict=True))
+    return dict(zip(("First save", "Second save", "Third save"), zip(*rounds[1:], strict=True), strict=True))
 
 
 def report(results: dict[str, Any]) -> str:
     saves = results["adapters"]
     written = {name: median(each["bytes"] for each in rounds) for name, rounds in saves.items()}
-    first, second = written.values()
-    shares = ["", f"{second / first:.1%}"]
+    first, *later = written.values()
+    shares = ["", *(f"{each / first:.1%}" for each in later)]
     lines = [
         [name, tables.spread([each["seconds"] for each in rounds]), f"{written[name] / 1e6:.1f}", share]
         for (name, rounds), share in zip(saves.items(), shares, strict=True)

@@ -21,7 +21,6 @@ from sharded_ckpt.formats.native.file_names import data_file_name
 from sharded_ckpt.formats.native.source import NativeSource
 from sharded_ckpt.loading.schedule import plan_reads
 from sharded_ckpt.memory import collector_paused
-from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import Box
 from sharded_ckpt.planning.writes import Node
 from sharded_ckpt.ranks.team import Team
@@ -62,7 +61,7 @@ def inventories_of(rank: int, size: int, nodes: list[Node], peers: tuple[int, ..
     shards += [Shards((5056,), own.dtype, (Box((0,), (5056,)),), (own,), ()), None]
     layout = NodeList(nodes, shards, [0, len(nodes) - 2, len(nodes) - 1])
     values = NodeList([Node(("step",), "value", value=b"7")], [None], [0])
-    return [take_inventory(listing, Team("simulate", peers, 600), Options()) for listing in (layout, values)]
+    return [take_inventory(listing, Team("simulate", peers, 600)) for listing in (layout, values)]
 
 
 def commit(inventories: list[list[RankInventory]], plans: KnownPlans) -> tuple[float, int, bytes]:

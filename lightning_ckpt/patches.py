@@ -53,7 +53,10 @@ TRAINER = PatchTable(
         "loggers.mlflow": [
             Patch("MLFlowLogger._scan_and_log_checkpoints", "self checkpoint_callback", "loggers.log_to_mlflow")
         ],
-        "core.saving": [Patch("pl_load", "path_or_url map_location", "standalone.load")],
+        "core.saving": [
+            Patch("pl_load", "path_or_url map_location", "standalone.load"),
+            Patch("_load_state", "cls checkpoint", "standalone.load_state"),
+        ],
         "cli": [Patch("LightningCLI._parse_ckpt_path", "self", "standalone.parse_hyperparameters")],
     },
 )

@@ -40,7 +40,7 @@ class ShardedCheckpointIO(CheckpointIO):
         replicas: int | None = None,
         hard_links: bool | None = None,
         memory_budget: int | str | None = None,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         strict: bool | None = None,
         rename: dict[str, str] | None = None,
         weights_only: bool | None = None,

@@ -1,5 +1,6 @@
 """Where Lightning opens a checkpoint with no strategy: `load_from_checkpoint`, and LightningCLI's hyperparameters."""
 
+import functools
 import os
 import tempfile
 from collections.abc import Callable
@@ -8,9 +9,13 @@ from typing import Any
 import torch
 
 from lightning_ckpt.plugin import ShardedCheckpointIO, moved, trusting, with_default_trust
-from sharded_ckpt.integration.patching import version_of
+from sharded_ckpt.integration.patching import shadowed, version_of
 from sharded_ckpt.integration.resume import Resume
-from sharded_ckpt.integration.state import with_aliases
+from sharded_ckpt.integration.state import unwrap, with_aliases
+
+
+class _PlainlyNamed(dict[str, Any]):
+    """A checkpoint of ours, on its way through `load_from_checkpoint`."""
 
 
 def load(stock: Callable[..., Any], path: Any, map_location: Any = None, **kwargs: Any) -> Any:
@@ -21,7 +26,22 @@ def load(stock: Callable[..., Any], path: Any, map_location: Any = None, **kwarg
     resume = Resume(path, trusting(host, kwargs.get("weights_only")))
     tree = resume.for_hooks(with_aliases(resume.tree, ["state_dict", "optimizer_states"]), ["optimizer_states"])
     resume.finish()
-    return moved(tree, map_location)
+    return _PlainlyNamed(moved(tree, map_location))
+
+
+def load_state(stock: Callable[..., Any], cls: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+    """The module may compile or wrap its parts as it is built, and our names leave such wrappers out."""
+    if type(checkpoint) is not _PlainlyNamed or not issubclass(cls, torch.nn.Module):
+        return stock(cls, checkpoint, *args, **kwargs)
+    load_state_dict = cls.load_state_dict
+
+    @functools.wraps(load_state_dict)
+    def without_wrappers(module: Any, *args: Any, **kwargs: Any) -> Any:
+        with unwrap(module).plain():
+            return load_state_dict(module, *args, **kwargs)
+
+    with shadowed(cls, load_state_dict=without_wrappers):
+        return stock(cls, checkpoint, *args, **kwargs)
 
 
 def parse_hyperparameters(stock: Callable[[Any], None], cli: Any) -> None:

@@ -163,7 +163,8 @@ class TrainerCheckpointing(Checkpointing):
             for index, (each, state) in enumerate(zip(self.optimizers, stored, strict=False)):
                 access = access_to(each)
                 if access is None:
-                    raise CheckpointError(f"{type(each).__name__} is no torch.optim.Optimizer. Make it a subclass.")
+                    restore.plan_object(("optimizer_states", index), each, state)
+                    continue
                 state = optimizer_by_name(state, access, live, [as_stored], self._resume.options.rename)
                 restore.plan_optimizer(("optimizer_states", index), access, state, weights)
         if 0 < len(stored) < len(self.optimizers):

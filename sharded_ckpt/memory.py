@@ -19,7 +19,7 @@ from sharded_ckpt.planning.boxes import Box, Shape, row_major_strides, split, wh
 # For hints to Linux that Python has no call for. They change only speed, so elsewhere they are skipped.
 libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _MIN_HUGE_BYTES = 4 * 2**20
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BITS_OF_SIZE = {size: np.dtype(code) for size, code in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16"}.items()}
 DTYPES = {
     str(dtype).removeprefix("torch."): dtype
@@ -85,8 +85,8 @@ _slices = functools.lru_cache(4096)(Box.slices)
 def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:
     """Like `copy_`, which has no strided kernel for some dtypes and need not keep a NaN's bits."""
     lazy = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
-    if target.dtype == source.dtype and target.itemsize in _INTEGER_OF_SIZE and not lazy:
-        bits = _INTEGER_OF_SIZE[target.itemsize]
+    if target.dtype == source.dtype and target.itemsize in INTEGER_OF_SIZE and not lazy:
+        bits = INTEGER_OF_SIZE[target.itemsize]
         target, source = target.view(bits), source.view(bits)
     target.copy_(source)
 
@@ -151,3 +151,8 @@ def host_chunks(tensor: torch.Tensor, scratch: ScratchBuffer, chunk_bytes: int) 
         staged = scratch.take(box.volume, tensor.dtype, pinned=tensor.is_cuda)
         copy_values(staged.view(box.size), tensor[box.slices()])
         yield bytes_of(staged)
+
+
+def overlaps_itself(view: torch.Tensor) -> bool:
+    strides = view.stride()
+    return 0 in strides and any(length > 1 and not stride for length, stride in zip(view.shape, strides, strict=True))

@@ -2,18 +2,13 @@
 
 import difflib
 import math
-import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from sharded_ckpt.errors import CheckpointError
 
-_UNITS = {"": 1, "b": 1} | {
-    f"{letter}{suffix}": base ** (power + 1)
-    for power, letter in enumerate("kmgt")
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
@@ -27,7 +22,7 @@ class Options:
     async_save: bool = False
     read_from: str = "auto"
     replicas: int = 1
-    hard_links: bool = True
+    hard_links: bool = False
     memory_budget: int = 256 * 2**20
     timeout: float = 600.0
     strict: bool = True
@@ -88,16 +83,24 @@ def _count(value: Any) -> int:
 
 
 def _seconds(value: Any) -> float:
-    seconds = float(value.total_seconds() if hasattr(value, "total_seconds") else str(value))
+    seconds = value.total_seconds() if hasattr(value, "total_seconds") else _amount(value, "parse_timespan")
     _require(0 < seconds < math.inf)
-    return seconds
+    return float(seconds)
 
 
 def _size(value: Any) -> int:
-    match = re.fullmatch(r"\s*([0-9.]+(?:e\+?[0-9]+)?)\s*([a-z]*)\s*", str(value).lower())
-    if match is None:
-        raise ValueError
-    return _count(int(float(match[1]) * _UNITS[match[2]]))
+    return _count(int(_amount(value, "parse_size")))
+
+
+def _amount(value: Any, parser: str) -> float:
+    """A number, or text with a unit for this function of humanfriendly's."""
+    with suppress(ValueError):
+        return float(str(value))
+    import humanfriendly  # not at the start of every process that is switched on
+
+    with suppress(humanfriendly.InvalidSize, humanfriendly.InvalidTimespan):
+        return float(getattr(humanfriendly, parser)(value))
+    raise ValueError
 
 
 def _mapping(value: Any) -> dict[str, Any]:
@@ -122,7 +125,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "replicas": (_count, "a whole number, 1 or more"),
     "hard_links": (_boolean, "true or false"),
     "memory_budget": (_size, "a number of bytes or a size such as '256MiB'"),
-    "timeout": (_seconds, "a positive number of seconds"),
+    "timeout": (_seconds, "a positive number of seconds or a time such as '30m'"),
     "strict": (_boolean, "true or false"),
     "rename": (_prefixes, "a mapping of stored prefix to live prefix, such as {'net.': ''}"),
     "weights_only": (_boolean, "true or false"),

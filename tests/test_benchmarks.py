@@ -252,10 +252,11 @@ def test_training_during_a_background_save(bench):
 def test_frozen_weights(bench):
     result, printed = bench.measure("frozen", "adapters")
     base, (_, lines) = float32_bytes(gpt2_shapes(smoke=True)), table(printed, "99% frozen")
-    first, second = ([each["bytes"] for each in result[name]] for name in ("First save", "Second save"))
+    first, second, third = ([each["bytes"] for each in result[f"{name} save"]] for name in ("First", "Second", "Third"))
     assert base < min(first) and max(first) < 2 * base
-    assert base / 100 < min(second) and max(second) < 2 * base  # so small a state is written again, not linked
-    for name, share in (("First save", []), ("Second save", [100 * median(second) / median(first)])):
+    assert base / 100 < min(second + third) and max(second + third) < 2 * base  # so small a state is not linked
+    shares = {"First save": [], "Second save": [100 * median(second) / median(first)]}
+    for name, share in (shares | {"Third save": [100 * median(third) / median(first)]}).items():
         assert_positive(seconds := [each["seconds"] for each in result[name]], ROUNDS)
         assert_shows(lines[name], [spread(seconds), [median(each["bytes"] for each in result[name]) / 1e6], share])
 

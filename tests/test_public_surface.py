@@ -15,7 +15,7 @@ OPTIONS = {
     "async_save": False,
     "read_from": "auto",
     "replicas": 1,
-    "hard_links": True,
+    "hard_links": False,
     "memory_budget": 256 * 2**20,
     "timeout": 600,
     "strict": True,

@@ -1,7 +1,8 @@
 """The user's `state`: which of its leaves are live objects, and each of them as a plain tree."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -35,12 +36,18 @@ def is_live(node: Any) -> bool:
     return is_dense(node) or stateful(node) is not None
 
 
+def _find(state: Mapping[Any, Any], wanted: Callable[[Any], bool]) -> dict[KeyPath, Any]:
+    """A deque is a buffer whose length changes, so a load replaces it whole."""
+    found = walk(dict(state), lambda node: isinstance(node, deque) or wanted(node))
+    return {path: node for path, node in found if not isinstance(node, deque) or wanted(node)}
+
+
 class LiveState:
     def __init__(self, state: Mapping[Any, Any]) -> None:
         if not isinstance(state, Mapping):
             raise CheckpointError(f"The state must be a dict such as {{'model': model}}, not a {type(state).__name__}.")
         self.state = state
-        self.objects = dict(walk(dict(state), lambda node: stateful(node) is not None))
+        self.objects = _find(state, lambda node: stateful(node) is not None)
         self.models: dict[KeyPath, Model] = {}
         self.replicas: dict[Hashable, Peers] = {}
         for path, leaf in self.objects.items():
@@ -50,7 +57,7 @@ class LiveState:
 
     @functools.cached_property
     def leaves(self) -> dict[KeyPath, Any]:
-        return dict(walk(dict(self.state), is_live))
+        return _find(self.state, is_live)
 
     @functools.cached_property
     def names(self) -> ParameterNames:

@@ -11,11 +11,11 @@ import torch
 
 from sharded_ckpt.adapters.tensors import Ties, is_dense, shards_of
 from sharded_ckpt.errors import CheckpointError, CheckpointMismatchError
-from sharded_ckpt.memory import copy_values, prefer_huge_pages
+from sharded_ckpt.memory import copy_values, overlaps_itself, prefer_huge_pages
 from sharded_ckpt.planning.boxes import KeyPath, dotted, whole
 from sharded_ckpt.state.shards import Shards, StandIn
-from sharded_ckpt.state.stored import AnyTensor, StoredTensor, Want, map_stored
-from sharded_ckpt.state.tree import with_prefix_renamed
+from sharded_ckpt.state.stored import AnyTensor, SharedMemory, StoredTensor, ViewOfMemory, Want, map_stored
+from sharded_ckpt.state.tree import Copies, with_prefix_renamed
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -49,17 +49,37 @@ class Findings:
     borrowed: list[str] = field(default_factory=list)  # per-rank values taken from another rank
     notes: list[str] = field(default_factory=list)  # anything else that could not carry over
     problems: list[str] = field(default_factory=list)  # errors whatever `strict` says
+    ran_loading_code: bool = False  # a module's own, which may have changed the module already
 
 
 class LoadPlan:
-    def __init__(self, rename: Mapping[str, str]) -> None:
+    def __init__(self, rename: Mapping[str, str], read_now: Callable[[list[Want]], None] | None = None) -> None:
+        """`read_now` serves code that needs some values while the load is still being planned."""
         self.findings = Findings()
         self.wants: list[Want] = []
         self.before: list[Callable[[], object]] = []  # run ahead of the reads
         self.after: list[Callable[[], object]] = []  # run in order once the tensors have arrived
-        self._prefixes = rename
+        self.copies: Copies = {}
+        self._prefixes, self._read_now = rename, read_now
         self._ties: Ties[tuple[KeyPath, AnyTensor]] = Ties()
-        self._fresh: dict[StoredTensor, torch.Tensor] = {}
+        self._fresh: dict[tuple[StoredTensor, torch.device], torch.Tensor] = {}
+        self._memories: dict[tuple[SharedMemory, torch.device], torch.Tensor] = {}
+
+    def branch(self) -> "LoadPlan":
+        """An empty plan with the same findings, to be carried out early or joined to this one."""
+        branch = LoadPlan(self._prefixes, self._read_now)
+        branch.findings = self.findings
+        return branch
+
+    def join(self, branch: "LoadPlan") -> None:
+        self.wants += branch.wants
+        self.after += branch.after
+
+    def carry_out_now(self) -> None:
+        assert self._read_now is not None
+        self._read_now(self.wants)
+        for action in self.after:
+            action()
 
     def renamed(self, name: Any) -> Any:
         return with_prefix_renamed(name, self._prefixes)
@@ -109,7 +129,7 @@ class LoadPlan:
                 f"has shape {list(shards.shape)} here, but {list(saved.shape)} in the checkpoint. "
                 "Build it as it was when saved.",
             )
-        elif any(map(_overlaps_itself, shards.views)):
+        elif any(map(overlaps_itself, shards.views)):
             self.problem(path, "is an expanded view, which cannot be written to. Call .clone() on it.")
         else:
             return True
@@ -126,6 +146,9 @@ class LoadPlan:
             self.findings.borrowed.append(dotted(path))
         if saved.dtype != shards.dtype:
             self.findings.cast.append(dotted(path))
+            if not _is_rounding(saved.dtype, shards.dtype):
+                self._request_exact_cast(path, shards, saved)
+                return
         self._request(shards, saved)
 
     @for_training
@@ -133,28 +156,67 @@ class LoadPlan:
         """A new whole tensor that the load will fill."""
         if not isinstance(saved, StoredTensor):
             return saved.to(device, copy=True)
-        if saved.borrowed:
-            self.findings.borrowed.append(saved.name)
         tensor = torch.empty(saved.shape, dtype=saved.dtype, device=device)
         prefer_huge_pages(tensor)
+        return self.read_into(tensor, saved)
+
+    def read_into(self, tensor: torch.Tensor, saved: StoredTensor) -> torch.Tensor:
+        if saved.borrowed:
+            self.findings.borrowed.append(saved.name)
         if tensor.numel():
             self.wants.append(Want(saved, whole(saved.shape), tensor))
         return tensor
 
+    @for_training
+    def shared_fresh(self, saved: AnyTensor, device: torch.device | str = "cpu") -> torch.Tensor:
+        """Like `fresh`, as `torch.load` would make it: ties, views and Parameters are kept."""
+        if not isinstance(saved, StoredTensor):
+            return self.fresh(saved, device)
+        if (key := (saved, torch.device(device))) not in self._fresh:
+            tensor = self.fresh(saved, device) if saved.view is None else self._view(saved, saved.view, key[1])
+            if saved.is_parameter:
+                tensor = torch.nn.Parameter(tensor, saved.requires_grad)
+            elif saved.requires_grad:
+                tensor = tensor.detach().requires_grad_()
+            self._fresh[key] = tensor
+        return self._fresh[key]
+
+    def _view(self, saved: StoredTensor, view: ViewOfMemory, device: torch.device) -> torch.Tensor:
+        if (view.memory, device) not in self._memories:
+            self._memories[view.memory, device] = torch.zeros(view.memory.size, dtype=torch.uint8, device=device)
+        storage, first = self._memories[view.memory, device].untyped_storage(), view.offset // saved.dtype.itemsize
+        tensor = torch.empty(0, dtype=saved.dtype, device=device).set_(storage, first, saved.shape, view.strides)
+        return self.read_into(tensor, saved)
+
     def materialize(self, tree: Any) -> Any:
         """A stored tree with new CPU tensors, which stay tied."""
-        return map_stored(tree, self._fresh_once)
-
-    def _fresh_once(self, saved: StoredTensor) -> torch.Tensor:
-        if saved not in self._fresh:
-            self._fresh[saved] = self.fresh(saved)
-        return self._fresh[saved]
+        return map_stored(tree, self.shared_fresh, self.copies)
 
     def _request(self, shards: Shards, saved: AnyTensor) -> None:
         if isinstance(saved, StoredTensor):
             self.wants += map(Want, itertools.repeat(saved), shards.boxes, shards.views)
         else:
             self.after.append(lambda: shards.copy_from(saved))
+
+    def _request_exact_cast(self, path: KeyPath, shards: Shards, saved: AnyTensor) -> None:
+        as_saved = tuple(torch.empty(view.shape, dtype=saved.dtype, device="cpu") for view in shards.views)
+        self._request(shards._replace(dtype=saved.dtype, views=as_saved), saved)
+
+        def convert() -> None:
+            for view, values in zip(shards.views, as_saved, strict=True):
+                cast = (values if view.is_complex() else values.real).to(view.dtype)
+                # Each test misses what the other finds: a sign that wraps back, or an integer too long for a double.
+                back = (cast if values.is_complex() else cast.real).to(values.dtype)
+                if not torch.equal(back, values) or not torch.equal(
+                    cast.to(torch.complex128), values.to(torch.complex128)
+                ):
+                    raise CheckpointMismatchError(
+                        f"{dotted(path)} is {shards.dtype} here, which cannot hold the {saved.dtype} values in the "
+                        "checkpoint. Give it the stored dtype, or pass None in its place."
+                    )
+                view.copy_(cast)
+
+        self.after.append(convert)
 
     def _require_equal(self, first: KeyPath, second: KeyPath, shards: Shards, saved: AnyTensor) -> None:
         """Two stored tensors can fill one live tensor only if they are equal, which only reading them shows."""
@@ -172,6 +234,8 @@ class LoadPlan:
         self.after.append(compare)
 
 
-def _overlaps_itself(view: torch.Tensor) -> bool:
-    strides = view.stride()
-    return 0 in strides and any(length > 1 and not stride for length, stride in zip(view.shape, strides, strict=True))
+def _is_rounding(saved: torch.dtype, live: torch.dtype) -> bool:
+    """A cast between floating types is what mixed precision is made of. Any other must keep every value."""
+    return (
+        live.is_complex if saved.is_complex else saved.is_floating_point and (live.is_floating_point or live.is_complex)
+    )

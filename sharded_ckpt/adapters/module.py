@@ -1,10 +1,9 @@
 """A module's weights, through its own `state_dict` and `load_state_dict`."""
 
-import copy
-import inspect
-import warnings
+import functools
+import itertools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -12,14 +11,16 @@ from torch import nn
 
 from sharded_ckpt.adapters.load_plan import LoadPlan, for_training, is_saved_tensor
 from sharded_ckpt.adapters.model import Model
-from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
+from sharded_ckpt.adapters.own_loading import Incompatible, call_load_state_dict, run_own_loading
+from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
 from sharded_ckpt.adapters.torch.dtensor import is_sharding_hook
 from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.state.shards import StandIn
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import as_module, map_leaves
+from sharded_ckpt.state.tree import as_module
 
-_LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+_LOADING_METHODS = ("load_state_dict", "_load_from_state_dict")
+_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
 @for_training
@@ -39,57 +40,94 @@ def restore(model: Model, path: KeyPath, stored: Any, plan: LoadPlan) -> None:
     if metadata is not None:
         metadata = {plan.renamed(f"{name}.").removesuffix("."): dict(each) for name, each in metadata.items()}
     stored = plan.rename_keys(path, stored)
-    plan.before += map(for_training, model.before_load)
     with model.plain() as module:
         live = {name: _origin(each) for name, each in module.state_dict().items()}
-        real = [each for each in (*module.parameters(), *module.buffers()) if _has_shape(each)]
-        trained = {identity(each) for each in module.parameters() if _has_shape(each)}
-        own_memory = trained | {identity(each) for each in real}
-        takes_part = any(map(_has_own_loading, module.modules()))
-        # A tied weight is there if any of its names is.
-        present = {identity(live[name]) for name in live if name in stored and _has_shape(live[name])}
-        absent = [name for name in live if name not in stored]
-        missing = [name for name in absent if not (_has_shape(live[name]) and identity(live[name]) in present)]
-        used = {id(stored[name]) for name in live if isinstance(stored.get(name), StoredTensor)}
-        unexpected = [name for name in stored if name not in live and id(stored[name]) not in used]
-        reshaped = {name for name in live if name in stored and _differ_in_shape(live[name], stored[name])}
-        mismatched = bool(missing or unexpected or reshaped)
-        migrates = mismatched and takes_part and _accepts(module, stored, metadata, absent=set(absent) - set(missing))
+        parameters = {identity(each) for each in module.parameters() if _has_shape(each)}
+        own_memory = parameters | {identity(each) for each in module.buffers() if _has_shape(each)}
+        loaders = [each for submodule in module.modules() for each in _loading_code_of(submodule)]
+    fits = live.keys() == stored.keys() and not any(_differ_in_shape(live[name], stored[name]) for name in live)
+    is_users = any(not str(getattr(each, "__module__", "")).startswith("torch.") for each in loaders)
+    # torch's own code, such as BatchNorm's, does nothing but copy unless it has names or shapes to migrate.
+    if not model.cannot_load and (is_users or (loaders and not fits)):
+        plan.findings.ran_loading_code |= is_users or any(name.endswith("_extra_state") for name in stored)
+        made = {name: each for name, each in live.items() if is_sharded(each) and identity(each) not in own_memory}
+        missing, unexpected = _through_own_code(model, path, stored, metadata, made, plan)
+    else:
+        plan.before += map(for_training, model.before_load)
+        missing, unexpected = (
+            [name for name in live if name not in stored],
+            [name for name in stored if name not in live],
+        )
+        loaded = _fill_by_name(live, stored, path, parameters, plan)
+        # `state_dict` may have made copies, from which `load_state_dict` carries the values on to the module.
+        has_extra_state = any(name.endswith("_extra_state") for name in loaded)
+        if (
+            loaders
+            or has_extra_state
+            or not all(_has_shape(each) and identity(each) in own_memory for each in loaded.values())
+        ):
+            vars(loaded)["_metadata"] = metadata
+            plan.after.append(functools.partial(_load_filled, model, loaded))
+    # A tied weight is there if any of its names is.
+    present = {identity(live[name]) for name in live.keys() - missing if _has_shape(live[name])} if missing else ()
+    missing = [name for name in missing if not (_has_shape(live.get(name)) and identity(live[name]) in present)]
+    used = {id(stored[name]) for name in live if isinstance(stored.get(name), StoredTensor)}
+    plan.compare_names(path, missing, [name for name in unexpected if id(stored.get(name)) not in used])
+    plan.after.append(functools.partial(_finish, model))
 
+
+def _fill_by_name(
+    live: Mapping[str, Any], stored: Mapping[str, Any], path: KeyPath, parameters: set[Hashable], plan: LoadPlan
+) -> OrderedDict[str, Any]:
     loaded: OrderedDict[str, Any] = OrderedDict()
-    for name, saved in stored.items():
-        if name not in live and not migrates:
-            continue
-        target: Any = live.get(name)
-        # `state_dict` may have made a copy; then `load_state_dict` carries the values on to the module.
-        if _has_shape(target) and not (migrates and name in reshaped) and not name.endswith("_extra_state"):
-            plan.fill((*path, name), target, saved, trained=identity(target) in trained)
-            takes_part |= identity(target) not in own_memory
+    for name in (name for name in stored if name in live):
+        if is_sharded(target := live[name]) or (_has_shape(target) and not name.endswith("_extra_state")):
+            plan.fill((*path, name), target, stored[name], trained=identity(target) in parameters)
             loaded[name] = target
         else:
-            takes_part = True
-            loaded[name] = _allocate_like(target, saved, (*path, name), plan)
-    if not migrates:
-        plan.compare_names(path, missing, unexpected)
-    vars(loaded)["_metadata"] = metadata
-
-    def finish() -> None:
-        # Raw writes do not tell autograd, or caches keyed on it, that the values changed.
-        torch.autograd.graph.increment_version([each for each in real if not each.is_inference()])
-        if takes_part:
-            with model.plain() as module:
-                _load_leniently(module, loaded)
-        for action in model.after_load:
-            action()
-
-    plan.after.append(for_training(finish))
+            loaded[name] = plan.materialize(stored[name])
+    return loaded
 
 
-def _allocate_like(live: Any, saved: Any, path: KeyPath, plan: LoadPlan) -> Any:
-    if is_sharded(live):
-        plan.fill(path, live, saved)
-        return live
-    return plan.materialize(saved)
+def _through_own_code(
+    model: Model, path: KeyPath, stored: Mapping[str, Any], metadata: Any, made: Mapping[str, Any], plan: LoadPlan
+) -> Incompatible:
+    for action in model.before_load:
+        action()
+    known_problems = len(plan.findings.problems)
+    with model.plain() as module:
+        # FSDP2's hooks mend parameters that a load has replaced, and would make us read each at once.
+        for each, kind in itertools.product(module.modules(), _HOOKS):
+            if any(map(is_sharding_hook, (hooks := vars(each)[kind]).values())):
+                others = OrderedDict((key, hook) for key, hook in hooks.items() if not is_sharding_hook(hook))
+                model.edits.append((vars(each), kind, others))
+    with model.plain() as module:
+        made = {name: each for name, each in made.items() if name in stored}
+        incompatible = run_own_loading(module, path, stored, metadata, made, plan)
+        refusals = plan.findings.problems[known_problems:]
+        live = module.state_dict() if refusals else {}
+    # A changed shape is the usual cause, which we can put more plainly than torch does.
+    if reshaped := [name for name in live if _has_shape(live[name]) and _differ_in_shape(live[name], stored.get(name))]:
+        del plan.findings.problems[known_problems:]
+        for name in reshaped:
+            plan.fits((*path, name), shards_of(live[name]), stored[name])
+    return incompatible
+
+
+@for_training
+def _load_filled(model: Model, loaded: Mapping[str, Any]) -> None:
+    with model.plain() as module:
+        call_load_state_dict(module, loaded, strict=False)
+
+
+@for_training
+def _finish(model: Model) -> None:
+    with model.plain() as module:
+        tensors = [each for each in (*module.parameters(), *module.buffers()) if _has_shape(each)]
+    # Raw writes do not tell autograd, or caches keyed on it, that the values changed.
+    torch.autograd.graph.increment_version([each for each in tensors if not each.is_inference()])
+    for action in model.after_load:
+        action()
 
 
 def _origin(value: Any) -> Any:
@@ -102,58 +140,18 @@ def _has_shape(value: Any) -> bool:
 
 
 def _differ_in_shape(live: Any, saved: Any) -> bool:
-    return _has_shape(live) and is_saved_tensor(saved) and tuple(live.shape) != tuple(saved.shape)
-
-
-def _has_own_loading(module: nn.Module) -> bool:
-    hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
-    return not all(map(is_sharding_hook, hooks)) or any(
-        name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name) for name in _LOADING_METHODS
+    """A lazy module's parameter has none yet."""
+    return (
+        is_dense(live) and is_saved_tensor(saved) and not (_has_shape(live) and tuple(live.shape) == tuple(saved.shape))
     )
 
 
-def _load_leniently(module: nn.Module, state_dict: Mapping[str, Any]) -> Any:
-    """Names have been checked already, under the user's `strict`."""
-    accepted = inspect.signature(module.load_state_dict).parameters
-    if "strict" in accepted or any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
-        return module.load_state_dict(state_dict, strict=False)
-    return module.load_state_dict(state_dict)
-
-
-def _accepts(module: nn.Module, stored: Mapping[str, Any], metadata: Any, absent: set[str]) -> bool:
-    """Whether the module's own loading code migrates these names and shapes. Tried on a copy that has no memory."""
-
-    def placeholder(leaf: Any) -> Any:
-        return torch.zeros((), dtype=leaf.dtype).expand(leaf.shape) if isinstance(leaf, StoredTensor) else leaf
-
-    trial = OrderedDict(map_leaves(dict(stored), placeholder))
-    vars(trial)["_metadata"] = copy.deepcopy(metadata)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            result = _load_leniently(_hollow_copy(module), trial)
-        return not set(result.missing_keys) - absent and not result.unexpected_keys
-    except Exception:
-        return False  # the mismatch is reported as it stands
-
-
-def _hollow_copy(module: nn.Module) -> nn.Module:
-    def hollow(tensor: torch.Tensor | None) -> torch.Tensor | None:
-        return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-    clone = object.__new__(type(module))
-    vars(clone).update(vars(module))
-    vars(clone).update(
-        set_extra_state=lambda state: None,  # it would write to attributes that the copy shares
-        _parameters={name: hollow(each) for name, each in module._parameters.items()},
-        _buffers={name: hollow(each) for name, each in module._buffers.items()},
-        _modules={name: None if child is None else _hollow_copy(child) for name, child in module._modules.items()},
-    )
-    for kind in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
-        hooks = vars(module)[kind].items()
-        vars(clone)[kind] = {key: _rebound(hook, clone) for key, hook in hooks if not is_sharding_hook(hook)}
-    return clone
-
-
-def _rebound(hook: Any, clone: nn.Module) -> Any:
-    """A pre-hook remembers the module that it was registered on."""
-    return type(hook)(hook.hook, clone) if getattr(hook, "with_module", False) else hook
+def _loading_code_of(module: nn.Module) -> list[Any]:
+    """Its load hooks, and its overrides of the methods that load."""
+    hooks = [getattr(each, "hook", each) for kind in _HOOKS for each in vars(module)[kind].values()]
+    overrides = [
+        getattr(module, name)
+        for name in _LOADING_METHODS
+        if name in vars(module) or getattr(type(module), name) is not getattr(nn.Module, name)
+    ]
+    return [each for each in hooks if not is_sharding_hook(each)] + overrides

@@ -4,13 +4,14 @@ from collections.abc import Hashable
 
 import torch
 
+from sharded_ckpt.adapters import owned_state
 from sharded_ckpt.adapters.optimizer_access import FusedTable, OptimizerAccess, State
 from sharded_ckpt.adapters.parameters import NamedParameter, ParameterNames
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
 from sharded_ckpt.adapters.torchrec import table_state
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.state.shards import Peers, StandIn
-from sharded_ckpt.state.tree import RankUnion
+from sharded_ckpt.state.tree import RankUnion, UnclaimedState
 
 
 def named_groups(
@@ -47,7 +48,7 @@ def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hasha
         # Adagrad makes state for an empty shard too, and its step count then stays at zero.
         for part in parts if live and (parts[0].flat is None or tensor.numel()) else ():
             state[part.names[0]] = _whole(access, tensor, part, live) if part.flat is None else _cut(tensor, part, live)
-        # State that is computed from equal gradients is equal too. Counters are compared instead: they cost nothing.
+        # State that is computed from equal gradients should be equal too.
         if replicas and not is_sharded(tensor) and (peers := replicas.get(identity(tensor))):
             replicas.update({identity(each): peers for each in live.values() if is_dense(each) and each.ndim})
     param_groups = [
@@ -63,7 +64,7 @@ def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hasha
 
 
 def _whole(access: OptimizerAccess, parameter: torch.Tensor, part: NamedParameter, live: State) -> RankUnion:
-    state = RankUnion(live)
+    state = UnclaimedState(live) if owned_state.is_unclaimed(access, parameter, live) else RankUnion(live)
     if not access.shared_among and not is_sharded(parameter):
         return state
     for key, value in live.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sharded_ckpt.adapters import owned_state
 from sharded_ckpt.adapters.load_plan import LoadPlan, for_training, is_saved_tensor
 from sharded_ckpt.adapters.optimizer import named_groups, named_tables
 from sharded_ckpt.adapters.optimizer_access import OptimizerAccess, OptimizerContents, State
@@ -62,6 +63,7 @@ class OptimizerRestore:
         live = access.contents()
         existing = iter(live.states)
         order: list[int | None] = []
+        owner_only: set[int] = set()
         states, settings, found, missing = [], [], set(), []
         for group, live_settings in zip(named_groups(access, names), live.groups, strict=True):
             sources = []
@@ -71,6 +73,9 @@ class OptimizerRestore:
                 sources += [group_of[key] for key in keys if key in group_of]
                 if tensor.requires_grad:
                     missing += [part.names[0] for part, key in zip(parts, keys, strict=True) if key is None]
+                is_whole = parts[0].flat is None and not is_sharded(tensor) and not access.shared_among
+                if is_whole and owned_state.is_owner_only(self._state.get(keys[0]) or {}):
+                    owner_only.add(id(tensor))
                 current = next(existing)
                 kept_here = access.keeps_state_for(tensor)
                 states.append(self._build(tensor, parts, keys, current, live_settings) if kept_here else {})
@@ -95,6 +100,7 @@ class OptimizerRestore:
         extra[ENGINE_STATE] = access.adopt_engine_state(engine_state, order, plan.findings.notes)
         contents = OptimizerContents(settings, states, extra)
         plan.after.append(for_training(lambda: access.install(contents)))
+        plan.after.append(functools.partial(owned_state.remember, access, owner_only))
         return order
 
     def _stored_name(self, part: NamedParameter, group_of: Mapping[Any, int]) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from sharded_ckpt.adapters.deepspeed import engine
@@ -14,6 +15,7 @@ from sharded_ckpt.adapters.torch import ddp, fsdp1, sharded_tensor
 from sharded_ckpt.adapters.torch.zero_redundancy import ZeroRedundancyAccess
 from sharded_ckpt.adapters.torchrec import tables
 from sharded_ckpt.adapters.torchrec.optimizer import KEYED, KeyedAccess
+from sharded_ckpt.state.tree import is_optimizer
 
 
 def _child(name: str) -> Callable[[Any, Model], nn.Module]:
@@ -55,10 +57,12 @@ _ACCESS: list[tuple[str, str, Callable[[Any], OptimizerAccess]]] = [
 
 
 def access_to(value: Any) -> OptimizerAccess | None:
-    """None if this is not an optimizer."""
+    """None if this is not an optimizer, or one whose `state_dict` is its own invention and is stored as it comes."""
     while any(is_a(value, *proxy) for proxy in _PROXIES):
         value = value.optimizer
-    return next((access(value) for module, name, access in _ACCESS if is_a(value, module, name)), None)
+    found = next((access(value) for module, name, access in _ACCESS if is_a(value, module, name)), None)
+    is_overridden = type(found) is OptimizerAccess and type(value).state_dict is not torch.optim.Optimizer.state_dict
+    return None if is_overridden and not is_optimizer(dict(value.state_dict())) else found
 
 
 def unwrap(root: nn.Module) -> Model:

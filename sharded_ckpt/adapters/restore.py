@@ -1,7 +1,6 @@
 """Pairs the live state with a stored tree, and hands each pair to its adapter."""
 
 import functools
-import operator
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -16,7 +15,8 @@ from sharded_ckpt.adapters.registry import access_to
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
 from sharded_ckpt.adapters.torchrec.moves import follow_tables
 from sharded_ckpt.planning.boxes import KeyPath, dotted
-from sharded_ckpt.state.tree import children, contains, is_optimizer, map_tree, node_at, walk
+from sharded_ckpt.state.stored import stored_tensors
+from sharded_ckpt.state.tree import children, contains, is_optimizer, map_tree, node_at, set_node, walk
 
 
 class Restore:
@@ -64,18 +64,26 @@ class Restore:
             if not any(self._schedules(each, access) for each in others):
                 self._plan.findings.notes += self._live.through_wrapper(access).lost_schedule(entries[path])
         for path, stored in others.items():
-            target = stateful(self._live.objects[path])
-            # Asked only for its tensors' layouts, since a new object's `state_dict` may fail or start work.
-            live = target.state_dict() if contains(stored, is_saved_tensor) else None
-            if _holds_optimizer_state(stored) and _hides_a_new_sharded_optimizer(target):
-                self._plan.problem(
-                    path,
-                    "holds a sharded optimizer that has no state yet, so its own state_dict cannot show how the stored "
-                    "state is to be sharded. Put the optimizer itself in the state, beside its model.",
-                )
-                continue
-            loaded = self._rebuild(path, live, self.in_live_group_order(target, stored))
-            self._plan.after.append(functools.partial(target.load_state_dict, loaded))
+            self.plan_object(path, self._live.objects[path], stored)
+
+    def plan_object(self, path: KeyPath, value: Any, stored: Any) -> None:
+        """Anything with `state_dict` and `load_state_dict`."""
+        target = stateful(value)
+        # Asked only for its tensors' layouts, since a new object's `state_dict` may fail or start work.
+        live = target.state_dict() if contains(stored, is_saved_tensor) else None
+        if _holds_optimizer_state(stored) and _hides_a_new_sharded_optimizer(target):
+            self._plan.problem(
+                path,
+                "holds a sharded optimizer that has no state yet, so its own state_dict cannot show how the stored "
+                "state is to be sharded. Put the optimizer itself in the state, beside its model.",
+            )
+            return
+        if isinstance(target, torch.optim.Optimizer) and any(each.borrowed for each in stored_tensors(stored)):
+            self._plan.problem(
+                path, "has a state_dict of its own kind, which differed on each rank. Resume at the saved world size."
+            )
+        loaded = self._rebuild(path, live, self.in_live_group_order(target, stored))
+        self._plan.after.append(functools.partial(target.load_state_dict, loaded))
 
     def plan_optimizer(self, path: KeyPath, access: Any, stored: Any, weights: list[Mapping[str, Any]]) -> None:
         access = self._live.through_wrapper(access)
@@ -121,7 +129,7 @@ class Restore:
     def _replace(self, path: KeyPath, value: Any) -> None:
         if not isinstance(self._live.state, MutableMapping):
             self._plan.problem(path, "is a plain value, which is replaced in the state. Pass a mutable dict.")
-        self._plan.after.append(lambda: _assign(self._live.state, path, value))
+        self._plan.after.append(lambda: set_node(self._live.state, path, value))
 
     def _rebuild(self, root: KeyPath, live: Any, stored: Any) -> Any:
         """The argument for an object's `load_state_dict`: the stored structure, on the live tensors' layout."""
@@ -131,11 +139,11 @@ class Restore:
                 return self._plan.materialize(saved)
             # A plain tensor is not filled in place: the object may clear its own first, or share it with a model.
             if not is_sharded(target):
-                return self._plan.fresh(saved, "cpu" if target.is_meta else target.device)
+                return self._plan.shared_fresh(saved, "cpu" if target.is_meta else target.device)
             self._plan.fill((*root, *path), target, saved)
             return target
 
-        return map_tree(stored, place)
+        return map_tree(stored, place, copies=self._plan.copies)
 
 
 def _holds_optimizer_state(stored: Any) -> bool:
@@ -150,12 +158,3 @@ def _hides_a_new_sharded_optimizer(holder: Any) -> bool:
         for each in held
         if isinstance(each, torch.optim.Optimizer)
     )
-
-
-def _assign(root: Any, path: KeyPath, value: Any) -> None:
-    parent = functools.reduce(operator.getitem, path[:-1], root)
-    if isinstance(parent, tuple):
-        items = [value if index == path[-1] else child for index, child in enumerate(parent)]
-        _assign(root, path[:-1], getattr(type(parent), "_make", type(parent))(items))
-    else:
-        parent[path[-1]] = value

@@ -4,7 +4,7 @@ from sharded_ckpt.adapters.live_state import LiveState, is_live
 from sharded_ckpt.adapters.model import Model
 from sharded_ckpt.adapters.module import capture as capture_module
 from sharded_ckpt.adapters.random_streams import GlobalStreams, packed
-from sharded_ckpt.adapters.registry import access_to
+from sharded_ckpt.adapters.registry import access_to, unwrap
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 from sharded_ckpt.loading.aliases import numbered, with_aliases
@@ -12,7 +12,7 @@ from sharded_ckpt.loading.positional import optimizer_by_name
 from sharded_ckpt.memory import tensor_of
 from sharded_ckpt.state.lazy import LazyTensor, without_lazy
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import as_module, contains, is_module, is_random_state, map_leaves, walk
+from sharded_ckpt.state.tree import as_module, contains, is_module, is_optimizer, is_random_state, map_leaves, walk
 
 __all__ = [
     "GlobalStreams",
@@ -29,6 +29,7 @@ __all__ = [
     "is_dense",
     "is_live",
     "is_module",
+    "is_optimizer",
     "is_random_state",
     "is_sharded",
     "map_leaves",
@@ -36,6 +37,7 @@ __all__ = [
     "optimizer_by_name",
     "packed",
     "tensor_of",
+    "unwrap",
     "walk",
     "with_aliases",
     "without_lazy",

@@ -1,9 +1,9 @@
 """Finds the checkpoint at a path, whichever ranks can see it, and tells every rank about it."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sharded_ckpt.errors import (
@@ -39,6 +39,7 @@ class Checkpoint:
     path: str
     source: Source
     folders: Sequence[Folder]  # where this rank may look for its files
+    checked: set[Hashable] = field(default_factory=set)  # by `check_crcs`
 
     def release(self) -> None:
         for folder in self.folders:

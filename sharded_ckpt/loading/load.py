@@ -8,6 +8,7 @@ from typing import Any
 
 from sharded_ckpt.adapters.live_state import LiveState
 from sharded_ckpt.adapters.load_plan import Findings, LoadPlan
+from sharded_ckpt.adapters.random_streams import with_new_ranks
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.errors import CheckpointMismatchError, count_ranks, name_ranks, shared, some
 from sharded_ckpt.formats.base import TreeRequest
@@ -19,11 +20,15 @@ from sharded_ckpt.loading.schedule import Schedule, read_whole
 from sharded_ckpt.loading.supplements import Supplemented
 from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.options import Options
+from sharded_ckpt.planning.boxes import KeyPath
+from sharded_ckpt.ranks.assembly import global_rank
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.reporting import log, size_text, warn
-from sharded_ckpt.state.tree import is_random_state
+from sharded_ckpt.state.stored import Want
+from sharded_ckpt.state.tree import RANDOM_STREAMS, is_random_state, walk
 from sharded_ckpt.storage.paths import PathLike
 
+_OWN_CODE_RAN = "A module's own loading code has run, and may have changed it."
 _MODIFIED = " Live state has been partly overwritten: do not train on until a load succeeds."
 
 
@@ -47,7 +52,7 @@ class Load:
         self._started = time.monotonic()
         self._options = options
         self._world_size = team.size
-        self._bytes = 0
+        self._bytes = self._read_early = 0
         self._borrowed: list[str] = []
         self._findings = Findings()
         with collector_paused():
@@ -68,6 +73,8 @@ class Load:
         with collector_paused():
             tree = self.checkpoint.source.tree(view)
         self._borrowed += view.borrowed
+        if as_saved and team.size > (source.world_size or team.size):
+            _give_new_ranks_streams(team, tree, source.world_size or 0)
         if as_saved:
             self._findings.notes += self._what_ranks_lose(tree)
         return tree
@@ -79,12 +86,12 @@ class Load:
         if has_streams and resized:
             notes.append(
                 "the random streams cannot go on as they were at another world size: "
-                "a rank keeps its own if it had one, and a new rank gets a distinct one"
+                "a rank keeps its own if it had one, and new ranks share streams as the old ones did"
             )
         if has_streams and isinstance(source, Supplemented):
             if resized:
                 notes.append("every rank gets rank 0's buffers, loader positions and custom objects")
-            elif source.ranks_without:
+            if source.ranks_without:
                 notes.append(
                     f"{name_ranks(source.ranks_without)} did not take part in the save, and get rank 0's buffers, "
                     "loader positions and custom objects, and new random streams"
@@ -93,13 +100,25 @@ class Load:
 
     def into(self, team: Team, state: Mapping[Any, Any]) -> None:
         with collector_paused():
-            live, plan = LiveState(state), LoadPlan(self._options.rename)
+            live, plan = LiveState(state), self.new_plan(team)
             tree = with_aliases(self.tree(team, list(state)), state)
             Restore(live, plan).add(for_live_state(self.checkpoint.source, tree, live, self._options.rename))
             self.carry_out(team, plan, strict=self._options.strict)
 
+    def new_plan(self, team: Team) -> LoadPlan:
+        def read_now(wants: list[Want]) -> None:
+            team.decide(True, any)  # `carry_out` answers this on a rank that has finished planning
+            team.caveat = _MODIFIED
+            Schedule(team, self.checkpoint, self._options, wants).run()
+            team.caveat = ""
+            self._read_early += sum(want.target.nbytes for want in wants)
+
+        return LoadPlan(self._options.rename, read_now)
+
     def carry_out(self, team: Team, plan: LoadPlan, *, strict: bool, live: bool = True) -> None:
         """Check on all ranks, and only then change anything."""
+        while team.decide(False, any):
+            Schedule(team, self.checkpoint, self._options, []).run()
         findings = plan.findings
         findings.borrowed += self._borrowed
         self._borrowed = []
@@ -111,7 +130,7 @@ class Load:
         schedule.run()
         for action in plan.after:
             action()
-        size = sum(want.target.nbytes for want in plan.wants)
+        size, self._read_early = sum(want.target.nbytes for want in plan.wants) + self._read_early, 0
         notes, size = team.decide(
             (findings.notes, size), lambda each: (_merged(notes for notes, _ in each), sum(size for _, size in each))
         )
@@ -162,7 +181,8 @@ class Load:
             more = f" There are {len(problems) - 4} more like these." if len(problems) > 4 else ""
             causes.append(f"{' '.join(problems[:4])}{more}{_only_on(ranks, len(reports))}")
         if causes:
-            raise shared(CheckpointMismatchError(" ".join([*causes, "Nothing was changed."])))
+            outcome = _OWN_CODE_RAN if any(each.ran_loading_code for each in reports) else "Nothing was changed."
+            raise shared(CheckpointMismatchError(" ".join([*causes, outcome])))
         return joint
 
     def _mismatch(self, joint: Findings, lacking: list[int]) -> str:
@@ -175,6 +195,24 @@ class Load:
             f"{text} Its entries are {some(map(str, self.checkpoint.source.entries()), 16)}. If a prefix changed, pass "
             "rename={'stored.': 'live.'}; to load only what matches, pass strict=False."
         )
+
+
+def _give_new_ranks_streams(team: Team, tree: dict[Any, Any], saved_size: int) -> None:
+    holders = dict(walk(tree, is_random_state))
+    own = {
+        path: each[RANDOM_STREAMS] for path, each in holders.items() if each[RANDOM_STREAMS]["rank"] == global_rank()
+    }
+
+    def deal(reports: list[dict[KeyPath, Any]]) -> list[dict[KeyPath, Any]]:
+        old = reports[:saved_size]
+        dealt = {
+            path: with_new_ranks([each[path] for each in old], team.size) for path in set(old[0]).intersection(*old)
+        }
+        return [{path: each[rank] for path, each in dealt.items() if rank >= saved_size} for rank in range(team.size)]
+
+    for path, streams in team.scatter(own if team.rank < saved_size else {}, deal).items():
+        if path in holders:
+            holders[path][RANDOM_STREAMS] = streams | {"rank": global_rank()}
 
 
 def _merged(lists: Iterable[Iterable[Any]]) -> list[Any]:

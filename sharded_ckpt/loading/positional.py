@@ -32,7 +32,7 @@ from sharded_ckpt.state.tree import (
     with_prefix_renamed,
 )
 
-Group = Sequence[tuple[str, Shape]]
+Group = Sequence[tuple[str, Shape | None]]
 
 _DDP_PREFIX = "module."
 _SMALLEST_ADDRESS = 2**24  # old versions of torch keyed a parameter by its id()
@@ -97,7 +97,7 @@ def name_positions(
 ) -> dict[str, Any]:
     """Key an optimizer by name, through the order in which the live one was given its parameters.
 
-    If the live groups do not fit by shape, the stored weights' order is used, provided that it leaves no choice.
+    If the live groups do not fit by shape, the stored weights' shapes are used, provided that they leave no choice.
     """
     saved_groups = stored["param_groups"]
     fitting = [[_match(stored, saved, group) for group in live_groups] for saved in saved_groups]
@@ -132,7 +132,9 @@ def _difference(stored: Mapping[str, Any], live_groups: Sequence[Group]) -> str:
         for key, (name, shape) in zip(parameter_keys(stored), (each for g in live_groups for each in g), strict=True):
             if not names.fits(state := names.state_at(stored, key), shape):
                 shapes = {field: list(value.shape) for field, value in state.items() if is_tensor(value)}
-                return f"position {key} holds {shapes}, where the live optimizer has {name} with shape {list(shape)}"
+                return (
+                    f"position {key} holds {shapes}, where the live optimizer has {name} with shape {list(shape or ())}"
+                )
     return f"its groups have {sizes} parameters, and the live ones {list(map(len, live_groups))}"
 
 
@@ -162,7 +164,9 @@ def _agreement(saved: Mapping[str, Any], live: Mapping[str, Any]) -> int:
     return sum(a[key] == b.get(key) for key in a if isinstance(a[key], float | int | str))
 
 
-def _given_order(access: OptimizerAccess, live: LiveState, stored_keys: list[Any]) -> list[list[tuple[str, Shape]]]:
+def _given_order(
+    access: OptimizerAccess, live: LiveState, stored_keys: list[Any]
+) -> list[list[tuple[str, Shape | None]]]:
     """Each live group's parameters, in the order that an optimizer of the unwrapped model would have them."""
     named = named_groups(access, live.names)
     groups = [[part for _, parts in group for part in parts] for group in named]
@@ -178,7 +182,11 @@ def _given_order(access: OptimizerAccess, live: LiveState, stored_keys: list[Any
         groups = [_undealt(group, engine.seq_dp_world_size) for group in groups]
     if sum(map(len, groups)) > len(stored_keys):
         groups = [[part for part in group if part.parameter.requires_grad] for group in groups]
-    return [[(part.names[0], tuple(part.parameter.shape)) for part in group] for group in groups]
+    return [[(part.names[0], _shape_of(part.parameter)) for part in group] for group in groups]
+
+
+def _shape_of(parameter: Any) -> Shape | None:
+    return None if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
 
 
 def _counts_through_model(keys: list[Any]) -> bool:

@@ -15,8 +15,10 @@ import xxhash
 
 from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, explain, shared, some
 from sharded_ckpt.formats.base import FileFacts
+from sharded_ckpt.formats.foreign.source import ForeignSource
 from sharded_ckpt.loading import streams
 from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
+from sharded_ckpt.loading.crcs import check_crcs
 from sharded_ckpt.loading.finding import Checkpoint
 from sharded_ckpt.memory import as_target, synchronize, view_of
 from sharded_ckpt.options import Options
@@ -56,6 +58,9 @@ class Schedule:
         self._flaws: dict[str, CheckpointError] = {}
         self._doubted: set[str] = set()
         self._assign()
+        if isinstance(checkpoint.source, ForeignSource):
+            reads = (each.read for pending in self._pending.values() for each in pending)
+            check_crcs(team, checkpoint, reads, self._folder_of, options.chunk_bytes)
 
     def run(self) -> None:
         synchronize(self._targets)

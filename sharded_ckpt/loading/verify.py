@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, explain, name_ranks
 from sharded_ckpt.formats.base import Source
 from sharded_ckpt.formats.foreign.addresses import Archived, Enclosed, Raw
+from sharded_ckpt.formats.foreign.source import SHAPES_UNKNOWN, ForeignSource
 from sharded_ckpt.formats.native import manifest
 from sharded_ckpt.formats.native.file_names import supplements_in
 from sharded_ckpt.formats.native.source import NativeSource
@@ -45,6 +46,8 @@ def verify_files(checkpoint: Checkpoint, options: Options, progress: Progress | 
         if len(checkpoint.folders) > 1:
             _sound_manifest(checkpoint.folders, report)
         parts += _supplements(source, checkpoint.folders, report)
+    elif isinstance(source, ForeignSource) and source.lacks_shapes:
+        report.notes.append(SHAPES_UNKNOWN)
     copies = [{name: _holders(part.folders, name) for name in part.source.files} for part in parts]
     total = sum(
         (part.source.files[name].size or 0) * len(holders)

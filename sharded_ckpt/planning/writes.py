@@ -42,6 +42,7 @@ class Holding(NamedTuple):
 
     boxes: tuple[Box, ...]
     peers: tuple[int, ...] | None  # None: all ranks. Empty: no other rank is known to.
+    is_replica: bool = False  # a wrapper or a mesh says that other ranks have these very boxes, with these values
 
 
 # Every inventory's first two holdings. They fill most of the matrix, and are recognised without a lookup.
@@ -58,8 +59,10 @@ class Inventory(NamedTuple):
     holding_of: NDArray[np.int32]  # for each of its nodes
 
     def needing_proof(self) -> NDArray[np.intp]:
-        """The nodes with content that not all ranks are known to share."""
-        doubtful = np.array([bool(boxes) and peers is not None for boxes, peers in self.holdings])
+        """The nodes with content that may differ from another rank's copy."""
+        doubtful = np.array(
+            [bool(each.boxes) and (each.peers is not None or each.is_replica) for each in self.holdings]
+        )
         return np.flatnonzero(doubtful[self.holding_of])
 
 
@@ -78,6 +81,7 @@ class WritePlan:
     rows_of_rank: list[NDArray[np.intp]]  # where each of a rank's nodes is in `nodes`
     writes: list[bytes]  # for each rank, a bit for each of its nodes
     fingerprints: NDArray[np.uint64]  # nodes x ranks
+    drifted: list[KeyPath]  # replicas that proved unequal, so that only the lowest rank's are stored
 
 
 class _Candidate(NamedTuple):
@@ -126,17 +130,26 @@ class Planner:
         self, labels: Mapping[int, NDArray[np.intp]], home: frozenset[int], fingerprints: NDArray[np.uint64]
     ) -> WritePlan:
         nodes, layouts = self._nodes, _Layouts(self._holdings, home, self.turns)
+        unequal = [row for row, each in labels.items() if layouts.replicas_differ(self._held[row], each)]
+        # Some optimizers keep each rank's own state for equal weights. That is no drift, and all of it is stored.
+        is_own = all(
+            nodes[row].path[-3:-2] == ("state",) and layouts.is_whole(nodes[row], self._held[row]) for row in unequal
+        )
+        own, drifted = (set(unequal), []) if is_own else (set(), [nodes[row].path for row in unequal])
+        layouts.use_first_replica = bool(drifted)
         layout_of = np.zeros(len(nodes), dtype=np.intp)
         # New ones go largest first, which spreads replicas evenly.
         for row in sorted(range(len(nodes)), key=lambda n: (nodes[n] not in self.turns, -prod(nodes[n].shape or ()))):
-            layout_of[row] = layouts.choose(nodes[row], self._held[row], labels.get(row))
+            layout_of[row] = layouts.choose(nodes[row], self._held[row], labels.get(row), per_rank=row in own)
         writers = np.zeros((len(layouts.distinct), len(self._holdings)), dtype=np.bool_)
         for number, layout in enumerate(layouts.distinct):
             writers[number, [rank for version in layout for rank, _, _ in version.boxes]] = True
         written = [
             np.packbits(writers[layout_of[rows], rank]).tobytes() for rank, rows in enumerate(self._rows_of_rank)
         ]
-        return WritePlan(nodes, layout_of.tolist(), list(layouts.distinct), self._rows_of_rank, written, fingerprints)
+        return WritePlan(
+            nodes, layout_of.tolist(), list(layouts.distinct), self._rows_of_rank, written, fingerprints, drifted
+        )
 
 
 def chosen(bits: bytes) -> list[int]:
@@ -156,11 +169,25 @@ class _Layouts:
         self._home = home
         self._classes: dict[Hashable, tuple[list[_Candidate], int, dict[int, int]]] = {}
         self._load: dict[int, list[int]] = {}
+        self._differ: dict[tuple[bytes, bytes], bool] = {}
+        self.use_first_replica = False  # or tensors from replicas that have drifted apart would make up one model
 
-    def choose(self, node: Node, held: NDArray[np.int32], labels: NDArray[np.intp] | None) -> int:
-        key = (node.shape, held.tobytes(), None if labels is None else labels.tobytes())
+    def replicas_differ(self, held: NDArray[np.int32], labels: NDArray[np.intp]) -> bool:
+        if (key := (held.tobytes(), labels.tobytes())) not in self._differ:
+            contents = {(holding, labels[rank]) for rank, holding in self._held_by(held) if holding.is_replica}
+            self._differ[key] = len(contents) > len({holding for holding, _ in contents})
+        return self._differ[key]
+
+    def is_whole(self, node: Node, held: NDArray[np.int32]) -> bool:
+        return all(holding.boxes == (whole(node.shape or ()),) for _, holding in self._held_by(held))
+
+    def _held_by(self, held: NDArray[np.int32]) -> list[tuple[int, Holding]]:
+        return [(rank, self._holdings[rank][held[rank]]) for rank in np.flatnonzero(held > NO_BOXES).tolist()]
+
+    def choose(self, node: Node, held: NDArray[np.int32], labels: NDArray[np.intp] | None, *, per_rank: bool) -> int:
+        key = (node.shape, held.tobytes(), None if labels is None else labels.tobytes(), per_rank)
         if key not in self._classes:
-            found = self._candidates(node, held, labels)
+            found = self._candidates(node, held, labels, per_rank=per_rank)
             most = max((len(ranks) for candidate in found for ranks in candidate.holders.values()), default=1)
             self._classes[key] = found, min(most, MAX_REPLICA_WRITERS), {}
         candidates, replicas, layout_of_turn = self._classes[key]
@@ -177,16 +204,19 @@ class _Layouts:
             layout_of_turn[turn] = self.distinct.setdefault(layout, len(self.distinct))
         return layout_of_turn[turn]
 
-    def _candidates(self, node: Node, held: NDArray[np.int32], labels: NDArray[np.intp] | None) -> list[_Candidate]:
+    def _candidates(
+        self, node: Node, held: NDArray[np.int32], labels: NDArray[np.intp] | None, *, per_rank: bool
+    ) -> list[_Candidate]:
         """The different values that the ranks hold under this node."""
         if node.shape is None:
             return [_Candidate(rank_ranges(np.flatnonzero(held != _ABSENT).tolist()), {})]
         groups: defaultdict[Hashable, dict[int, tuple[Box, ...]]] = defaultdict(dict)
         if (held == NO_BOXES).any():
             groups[None] = {}
-        for rank in np.flatnonzero(held > NO_BOXES).tolist():
-            boxes, peers = self._holdings[rank][held[rank]]
-            groups[rank if peers == () else peers][rank] = boxes
+        holdings = self._held_by(held)
+        for rank, (boxes, peers, _) in holdings:
+            groups[rank if peers == () or per_rank else peers][rank] = boxes
+        are_replicas = any(holding.is_replica for _, holding in holdings)
         # Separate groups share one stored value only where their contents proved equal.
         equal: defaultdict[Hashable, dict[int, tuple[Box, ...]]] = defaultdict(dict)
         for group, members in groups.items():
@@ -203,14 +233,18 @@ class _Layouts:
                     f"its shape {list(node.shape)}. Every rank that holds part of it must take part in the save, with "
                     "the same name, dtype and global shape."
                 )
-            ranks = ((0, len(held)),) if signature is None else rank_ranges(sorted(members))
+            # A sharded tensor is every rank's. A replica that some ranks lack belongs to those that have it.
+            is_everyones = signature is None and not (are_replicas and (held == _ABSENT).any())
+            ranks = ((0, len(held)),) if is_everyones else rank_ranges(sorted(members))
             preferred = {boxes: [r for r in each if r in self._home] or each for boxes, each in holders.items()}
+            if are_replicas and self.use_first_replica:
+                preferred = {boxes: each[:1] for boxes, each in holders.items()}
             found.append(_Candidate(ranks, {boxes: each for boxes, each in preferred.items() if boxes}))
         return found
 
 
 def _version(candidate: _Candidate, turn: int, replicas: int) -> Version:
-    # ReplicaWriters are spread over all the holders, so that the writers sit on different nodes.
+    # Turns are spread over all the holders, so that the writers sit on different nodes.
     return Version(
         candidate.ranks,
         tuple(

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from sharded_ckpt.errors import CheckpointError, name_ranks, shared, some
 from sharded_ckpt.formats.native import manifest
 from sharded_ckpt.formats.native.file_names import new_save_id
-from sharded_ckpt.planning.boxes import KeyPath
-from sharded_ckpt.planning.sharing import least_current_share, plan_kept
+from sharded_ckpt.planning.boxes import KeyPath, dotted
+from sharded_ckpt.planning.sharing import plan_kept
 from sharded_ckpt.planning.writes import Inventory, Node, Planner, ReplicaWriters, Version, WritePlan
 from sharded_ckpt.reporting import warn
 from sharded_ckpt.saving.inventory import RankInventory, check_optimizer_steps, different_steps_error
@@ -110,6 +110,11 @@ class Assignment:
         except CheckpointError as error:
             raise shared(error) from None
         check_optimizer_steps(self.structure, self.values)
+        if drifted := self.structure.drifted:
+            warn(
+                f"Ranks that should have equal copies of {some(map(dotted, drifted), 3)} do not, as after local steps "
+                "under no_sync. The lowest rank's copy of every replicated tensor is saved, and the others are not."
+            )
         untrusted = {name: classes for answer in answers for name, classes in answer.untrusted.items()}
         if untrusted and weights_only:
             listed = some(f"{name} ({', '.join(classes)})" for name, classes in untrusted.items())
@@ -119,11 +124,14 @@ class Assignment:
             )
         return list(zip(self.structure.writes, self.values.writes, strict=True))
 
-    def keep(self, reports: list[tuple[bytes, tuple[int, int]]]) -> list[tuple[bytes, float]]:
-        """From the nodes that each rank found unchanged, those for its kept file, with the `least_current_share`."""
-        self._kept, bits = plan_kept(self.structure, [unchanged for unchanged, _ in reports])
-        share = least_current_share([sizes for _, sizes in reports])
-        return [(each, share) for each in bits]
+    def keep(self, unchanged: list[bytes]) -> list[bytes]:
+        """From the nodes that each rank found unchanged, those for its kept file."""
+        self._kept, bits = plan_kept(self.structure, unchanged)
+        return bits
+
+    @property
+    def is_first_of_its_plan(self) -> bool:
+        return self._reused is None
 
     def manifest(self, files: list[manifest.File], order: int) -> manifest.Manifest:
         distinct: dict[tuple[Version, ...], int] = {}

@@ -1,7 +1,8 @@
 """The first stage of a save: a state tree as a list of nodes, each with this rank's boxes of it."""
 
+import bisect
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +11,16 @@ import torch
 from sharded_ckpt.adapters.tensors import Ties, identity, is_dense, is_sharded, shards_of
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.native import values
+from sharded_ckpt.formats.native.manifest import MAX_DIMENSIONS
 from sharded_ckpt.memory import DTYPE_NAMES, synchronize, tensor_of
 from sharded_ckpt.planning.boxes import KeyPath, dotted
 from sharded_ckpt.planning.writes import Node
 from sharded_ckpt.saving.request import Replicas, SaveRequest
+from sharded_ckpt.state.identities import IDENTITIES, record_identities
 from sharded_ckpt.state.lazy import LazyTensor
 from sharded_ckpt.state.shards import Shards, whole_shards
 from sharded_ckpt.state.steps import ACCELERATE, Step, find_step
-from sharded_ckpt.state.tree import RankUnion, is_module, walk
+from sharded_ckpt.state.tree import SPECIAL_CONTAINERS, RankUnion, UnclaimedState, is_module, like, walk
 
 # Longer values go in data files: a manifest cannot hold one for each of a thousand ranks.
 _MAX_INLINE_BYTES = 512
@@ -43,15 +46,25 @@ class CapturedState:
         self.structure, self.values = NodeList(), NodeList()
         self.untrusted: dict[str, list[str]] = {}  # values that `weights_only=True` would refuse, with their classes
         self.step: Step | None = None
+        self.unclaimed: set[KeyPath] = set()  # see `UnclaimedState`
         self._replicas = replicas
         self._ties: Ties[KeyPath] = Ties()
         self._encoder = values.Encoder()
-        for key, value in tree.items():
+        identities = {IDENTITIES: records} if (records := record_identities(tree)) else {}
+        for key, value in (*tree.items(), *identities.items()):
             if not values.is_path_key(key):
                 raise CheckpointError(f"The state's own keys must be strings or integers, not {key!r}.")
             for listing in (self.structure, self.values):
                 listing.entry_starts.append(len(listing.nodes))
             self._add((key,), value)
+
+    def drop(self, paths: Collection[KeyPath]) -> None:
+        """Leave out these nodes, and all below them."""
+        lengths = set(map(len, paths))
+        for listing in (self.structure, self.values) if paths else ():
+            kept = [n for n, node in enumerate(listing.nodes) if not any(node.path[:each] in paths for each in lengths)]
+            listing.nodes, listing.shards = [listing.nodes[n] for n in kept], [listing.shards[n] for n in kept]
+            listing.entry_starts = [bisect.bisect_left(kept, start) for start in listing.entry_starts]
 
     def _add(self, path: KeyPath, value: Any) -> None:
         if is_dense(value):
@@ -65,6 +78,9 @@ class CapturedState:
                 self.structure.add(Node(path, "module", value=self._encode(path, vars(value)["_metadata"])))
             else:
                 self.structure.add(Node(path, "union"))
+                self.unclaimed.update([path] if type(value) is UnclaimedState else ())
+        elif contents != _PLAIN and type(value) in SPECIAL_CONTAINERS:
+            self.structure.add(Node(path, "container", value=self._encode(path, like(value, [None] * len(value)))))
         elif contents == _SPANS_RANKS or (contents == _HAS_TENSORS and type(value) in _KINDS):
             kind = _KINDS.get(type(value), "dict" if is_dict else "list")
             self.structure.add(Node(path, kind, value=self._encode(path, list(value) if is_dict else len(value))))
@@ -81,11 +97,15 @@ class CapturedState:
             shards = shards_of(tensor)
         except CheckpointError as error:
             raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from None
+        if len(shards.shape) > MAX_DIMENSIONS:
+            raise CheckpointError(
+                f"{dotted(path)} cannot be saved: it has over {MAX_DIMENSIONS} dimensions. Reshape it."
+            )
         if (first := self._ties.first(tensor, shards, path)) is not path:
             self.structure.add(Node(path, "tie", value=self._encode(path, list(first))))
             return
         if not shards.peers and self._replicas and (peers := self._replicas.get(identity(tensor))):
-            shards = shards._replace(peers=peers)
+            shards = shards._replace(peers=peers, is_replica=True)
         self.structure.add(Node(path, "tensor", DTYPE_NAMES[shards.dtype], shards.shape), shards)
 
     def _add_value(self, path: KeyPath, value: Any) -> None:
@@ -127,7 +147,7 @@ def _number_in(tensor: torch.Tensor) -> object:
 
 
 def _spans_ranks(node: Any) -> bool:
-    return is_sharded(node) or type(node) is RankUnion or is_module(node)
+    return is_sharded(node) or isinstance(node, RankUnion) or is_module(node)
 
 
 def _contents(value: Any, path: KeyPath) -> int:

@@ -1,4 +1,4 @@
-"""Shares a data file with the checkpoint before, by a hard link, when nearly all that it holds is unchanged.
+"""Shares a data file with the checkpoint before, by a hard link, when all that it holds is unchanged.
 
 Only bytes decide. The file is linked first and then read in full through its new name, so what a checkpoint inherits is
 what was checked, whatever becomes of the earlier checkpoint meanwhile.
@@ -57,7 +57,6 @@ class LinkedFile:
         self._target = ""
         self._record: manifest.File | None = None  # while the link exists
         self._checked: set[int] = set()
-        self.linked_bytes = 0  # of tensor data
 
     @torch.inference_mode()
     def compare(self, candidates: Sequence[EarlierFile], pieces: Sequence[NamedBox]) -> set[int]:
@@ -75,13 +74,12 @@ class LinkedFile:
                 return self._unchanged(self._record, pieces)
         return set()
 
-    def settle(self, kept: Sequence[NamedBox], least_share: float, addresses: Iterable[str]) -> manifest.File | None:
-        """Keep the link for these pieces and return its record, or remove it. `addresses` are all of this save's."""
+    def settle(self, kept: Sequence[NamedBox]) -> manifest.File | None:
+        """Keep the link for these pieces and return its record, or remove it."""
         if self._record is not None:
             with self._giving_up_on_a_fault(), closing(CheckedFile(self._folder, self._record)) as file:
-                is_current = sum(piece.data.nbytes for piece in kept) >= least_share * file.data_bytes
-                # An entry that has been left out of this save must not come along unseen.
-                if kept and is_current and not file.addresses().difference(addresses):
+                # A value that has been erased or left out since must not come along unseen.
+                if kept and sum(piece.data.nbytes for piece in kept) == file.data_bytes:
                     blocks = _Blocks(file, self._checked, self._advance)
                     for number in sorted(set(range(-(-file.covered // file.block_size))) - self._checked):
                         blocks.read(number)
@@ -113,7 +111,6 @@ class LinkedFile:
 
     def _unchanged(self, record: manifest.File, pieces: Sequence[NamedBox]) -> set[int]:
         with closing(CheckedFile(self._folder, record)) as file:
-            self.linked_bytes = file.data_bytes
             starts = [file.find(piece.address, piece.box, piece.data.dtype) for piece in pieces]
             changed = {piece.node for piece, start in zip(pieces, starts, strict=True) if start is None}
             blocks = _Blocks(file, self._checked, self._advance)

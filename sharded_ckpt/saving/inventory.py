@@ -13,13 +13,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from sharded_ckpt.errors import CheckpointError, CheckpointMismatchError, name_ranks, shared, some
-from sharded_ckpt.memory import ScratchBuffer, dtype_named, host_chunks, tensor_of
-from sharded_ckpt.options import Options
+from sharded_ckpt.memory import ScratchBuffer, dtype_named, tensor_of
 from sharded_ckpt.planning.boxes import KeyPath, dotted
 from sharded_ckpt.planning.writes import COMMON_HOLDINGS, NO_DATA, Holding, Inventory, Node, Version, WritePlan
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.reporting import warn
 from sharded_ckpt.saving.capture import NodeList
+from sharded_ckpt.state.fingerprints import fingerprint
 from sharded_ckpt.state.shards import Peers, Shards
 
 # Nodes are sent in runs, and only by the first rank that has each run.
@@ -36,7 +36,7 @@ class RankInventory(NamedTuple):
     fingerprints: NDArray[np.uint64]
 
 
-def take_inventory(listing: NodeList, team: Team, options: Options) -> RankInventory:
+def take_inventory(listing: NodeList, team: Team) -> RankInventory:
     bounds = [*listing.entry_starts, len(listing.nodes)]
     runs = [
         listing.nodes[start : min(start + _SECTION_NODES, stop)]
@@ -51,9 +51,11 @@ def take_inventory(listing: NodeList, team: Team, options: Options) -> RankInven
     by_identity: dict[Hashable, int] = {}
 
     def holding_of(shards: Shards) -> int:
-        key = (shards.boxes, id(shards.peers))
+        key = (shards.boxes, id(shards.peers), shards.is_replica)
         if (number := by_identity.get(key)) is None:
-            number = by_identity[key] = holdings.setdefault(Holding(shards.boxes, in_team(shards.peers)), len(holdings))
+            is_replica = shards.is_replica and bool(shards.boxes) and len(team.global_ranks) > 1
+            holding = Holding(shards.boxes, in_team(shards.peers), is_replica)
+            number = by_identity[key] = holdings.setdefault(holding, len(holdings))
         return number
 
     numbers = [NO_DATA if shards is None else holding_of(shards) for shards in listing.shards]
@@ -61,7 +63,7 @@ def take_inventory(listing: NodeList, team: Team, options: Options) -> RankInven
     scratch = ScratchBuffer()
     with torch.inference_mode():
         doubtful = (listing.shards[index] for index in inventory.needing_proof().tolist())
-        fingerprints = [_fingerprint(shards, scratch, team, options) for shards in doubtful if shards is not None]
+        fingerprints = [_fingerprint(shards, scratch, team) for shards in doubtful if shards is not None]
     digest = _digest((inventory.sections, inventory.holdings, numbers))
     return RankInventory(digest, inventory, sections, np.array(fingerprints, dtype=np.uint64))
 
@@ -75,16 +77,9 @@ def _peers_in_team(team_rank_of: dict[int, int], peers: Peers) -> Peers | None:
     return None if len(members) == len(team_rank_of) or len(team_rank_of) == 1 else members
 
 
-def _fingerprint(shards: Shards, scratch: ScratchBuffer, team: Team, options: Options) -> int:
-    """A hash of the content. A tensor that fits is its own fingerprint, so rank 0 can name counters that differ."""
-    chunks = (chunk for view in shards.views for chunk in host_chunks(view, scratch, options.chunk_bytes))
-    if sum(view.nbytes for view in shards.views) <= _FINGERPRINT_BYTES:
-        return int.from_bytes(b"".join(map(bytes, chunks)), "little")
-    digest = xxhash.xxh3_64()
-    for chunk in chunks:
-        digest.update(chunk)
-        team.advance()
-    return digest.intdigest()
+def _fingerprint(shards: Shards, scratch: ScratchBuffer, team: Team) -> int:
+    team.advance()
+    return fingerprint(shards.views, scratch, quick=shards.is_replica)
 
 
 def different_steps_error(evidence: str) -> CheckpointError:

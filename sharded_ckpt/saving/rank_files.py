@@ -54,13 +54,13 @@ class RankFiles:
         team.expect(sum(piece.data.nbytes for piece in pieces))
         name = data_file_name(save_id, team.rank, kept=True)
         link = LinkedFile(folder, name, self._options, team.advance)
-        kept_nodes, least_share = self._agree_on_kept(link, pieces, earlier, assignment)
+        kept_nodes = self._agree_on_kept(link, pieces, earlier, assignment)
         kept = [piece for piece in pieces if piece.node in kept_nodes]
         changed = [piece for piece in pieces if piece.node not in kept_nodes]
 
         def write() -> RankOutcome:
             with team.working():
-                linked = link.settle(kept, least_share, (path_name(node.path) for node in self._structure))
+                linked = link.settle(kept)
                 shared_bytes = sum(piece.data.nbytes for piece in kept) if linked else 0
                 team.advance(shared_bytes)
                 files = [
@@ -94,20 +94,17 @@ class RankFiles:
 
     def _agree_on_kept(
         self, link: LinkedFile, pieces: list[NamedBox], earlier: Sequence[str], assignment: Assignment
-    ) -> tuple[set[int], float]:
-        """This rank's nodes that have changed on no rank, and how much of a file they must fill for it to be linked."""
+    ) -> set[int]:
+        """This rank's nodes that have changed on no rank."""
         team = self._team
         offers = earlier_files(earlier, team.size)
         candidates = team.scatter(None, lambda _: offers or [None] * team.size)
         if candidates is None:
-            return set(), 1.0
+            return set()
 
         def compare() -> set[int]:
             with team.working():
                 return link.compare(candidates, pieces)
 
         (nodes,) = team.run([compare])
-        size = sum(piece.data.nbytes for piece in pieces if piece.node in nodes)
-        report = bits_of(nodes, len(self._structure)), (size, link.linked_bytes)
-        bits, least_share = team.scatter(report, assignment.keep)
-        return set(chosen(bits)), least_share
+        return set(chosen(team.scatter(bits_of(nodes, len(self._structure)), assignment.keep)))

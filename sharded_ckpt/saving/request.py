@@ -22,5 +22,5 @@ class SaveRequest:
     replaces_file: bool = False  # a file or link at the path gives way once the new checkpoint is whole
     companions: Sequence[str] = ()  # files that the host writes into the folder as part of this save
     trusted: str = ""  # starts the keys of the entries that the host unpickles with no allowlist
-    on_behalf_of: tuple[str, int] | None = None  # the stamp and world size of a job whose rank 0 saves alone
+    on_behalf_of: tuple[str, int, list[str]] | None = None  # if rank 0 saves alone: stamp, world size and `by_name`
     is_logged: bool = True

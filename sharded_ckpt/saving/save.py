@@ -12,6 +12,7 @@ from sharded_ckpt.formats.native import manifest
 from sharded_ckpt.formats.native.file_names import data_file_name
 from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.options import Options
+from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.planning.copies import Copy, Written, fits_on_one_disk, plan_copies
 from sharded_ckpt.ranks.assembly import path_of_rank_0
 from sharded_ckpt.ranks.team import Team
@@ -37,6 +38,7 @@ class _Arrival(NamedTuple):
     step: Step | None
     companions: Sequence[str]
     path_is_taken: bool  # by a file or a link that the save may replace
+    unclaimed: set[KeyPath]
 
 
 class Save:
@@ -48,6 +50,7 @@ class Save:
         self.summary = ""  # for the log, on rank 0
         self._commit: Commit | None = None
         self._own_files: list[str] = []
+        self._unclaimed: dict[KeyPath, int] = {}  # with the lowest rank that has each
         self._replaces = False  # a file or a link
         # On rank 0:
         self._assignment = Assignment(plans)
@@ -62,14 +65,17 @@ class Save:
         if self._request.replaces_file and not (folder := self._folder_at(path)).is_remote:
             is_taken = os.path.islink(folder.path) or folder.kind() == "file"
 
-        def compare(arrivals: list[_Arrival]) -> tuple[list[str], bool]:
+        def compare(arrivals: list[_Arrival]) -> tuple[list[str], bool, dict[KeyPath, int]]:
             self._paths = [each.path for each in arrivals]
             self._step = agreed_step([each.step for each in arrivals])
             self._companions = sorted({name for each in arrivals for name in each.companions})
-            return list(dict.fromkeys(self._paths)), any(each.path_is_taken for each in arrivals)
+            first_holders = {
+                path: rank for rank, each in reversed(list(enumerate(arrivals))) for path in each.unclaimed
+            }
+            return list(dict.fromkeys(self._paths)), any(each.path_is_taken for each in arrivals), first_holders
 
-        paths, self._replaces = self.team.decide(
-            _Arrival(path, captured.step, self._request.companions, is_taken), compare
+        paths, self._replaces, self._unclaimed = self.team.decide(
+            _Arrival(path, captured.step, self._request.companions, is_taken, captured.unclaimed), compare
         )
         self.path = paths[0]
         return paths
@@ -79,7 +85,9 @@ class Save:
         team, options = self.team, self._options
         if team.rank == 0:
             path_of_rank_0(self._paths)
-        inventories = [take_inventory(nodes, team, options) for nodes in (captured.structure, captured.values)]
+        if self._unclaimed:
+            self._drop_stale_copies(captured)
+        inventories = [take_inventory(nodes, team) for nodes in (captured.structure, captured.values)]
         question = team.scatter(InventoryDigest.of(inventories), self._assignment.ask)
         folder = self._folder_at(self.path + REPLACEMENT_SUFFIX if self._replaces else self.path)
         self._commit = Commit(team, folder, question.save_id)
@@ -124,6 +132,14 @@ class Save:
                 self._commit.abandon(self._own_files)
             raise
 
+    def _drop_stale_copies(self, captured: CapturedState) -> None:
+        """Of optimizer state that a load gave to every rank, keep the copy that has changed since, or else any one."""
+        changed = {node.path for node in captured.structure.nodes if node.path in self._unclaimed} - captured.unclaimed
+        claimed = self.team.decide(changed, lambda each: set().union(*each))
+        captured.drop(
+            {path for path in captured.unclaimed if path in claimed or self._unclaimed[path] != self.team.rank}
+        )
+
     def _folder_at(self, path: str) -> Folder:
         return open_folder(path, self._options.storage_options)
 
@@ -160,9 +176,11 @@ class Save:
             record = self._assignment.manifest(files, self._order)
         record.step, record.producer, record.companions = self._step, self._request.producer, self._companions
         if self._request.on_behalf_of is not None:
-            record.stamp, record.world_size = self._request.on_behalf_of
+            record.stamp, record.world_size, record.by_name = self._request.on_behalf_of
             ranks = f"rank 0 of {record.world_size}"
         data = manifest.encode(record)
+        if self._assignment.is_first_of_its_plan:
+            manifest.require_readable(data)
         size = size_text(len(data) + sum(file.size for file in files))
         if shared_bytes := sum(outcome.shared_bytes for outcome in outcomes):
             size += f" ({size_text(shared_bytes)} shared with the checkpoint before)"

@@ -28,7 +28,7 @@ from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.ranks.channel import channel_of
 from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.saver import saver
-from sharded_ckpt.state.tree import map_tree, walk
+from sharded_ckpt.state.tree import UnclaimedState, map_tree, walk
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import as_text, open_folder
 
@@ -41,15 +41,27 @@ class LoneSaver:
     def __init__(self) -> None:
         self._saves: Counter[tuple[bytes, str]] = Counter()
 
-    def save(self, request: SaveRequest, own: Mapping[Any, Any], trained: Iterator[torch.Tensor]) -> None:
-        """`own` is the part of the tree that may differ between ranks. `trained` are tensors that training changes."""
+    def save(
+        self,
+        request: SaveRequest,
+        own: Mapping[Any, Any],
+        optimizers: Mapping[str, Any],
+        trained: Iterator[torch.Tensor],
+    ) -> None:
+        """`own` is the part of the tree that may differ between ranks, and so may the state of the `optimizers`.
+
+        `trained` are tensors that training changes.
+        """
         saver.settle()
         path, options, rank = as_text(request.path), parse_options(request.given), dist.get_rank()
         stamp = self._stamp(path, trained, options.timeout)
         folder = open_folder(path, options.storage_options)
         replaced = _stamp_of(folder)
+        for key, optimizer in optimizers.items():
+            state = {name: dict(each) for name, each in optimizer["state"].items() if type(each) is not UnclaimedState}
+            own = {**own, key: {"state": state}}
         own = _without_rank_0s(own, stamp, rank, options.timeout)
-        changes: dict[str, Any] = {"on_behalf_of": (stamp, dist.get_world_size())}
+        changes: dict[str, Any] = {"on_behalf_of": (stamp, dist.get_world_size(), list(optimizers))}
         if rank != 0:
             changes = {
                 "path": f"{path}/{supplement_name(stamp, rank)}",
@@ -89,7 +101,7 @@ def _without_rank_0s(own: Mapping[Any, Any], stamp: str, rank: int, timeout: flo
 
 
 def _marked_as_rank_0s(own: Mapping[Any, Any], paths: set[KeyPath]) -> Mapping[Any, Any]:
-    return dict(map_tree(dict(own), lambda path, leaf: SAME_AS_RANK_0 if path in paths else leaf))
+    return dict(map_tree(dict(own), lambda path, leaf: SAME_AS_RANK_0 if path in paths else leaf, copies={}))
 
 
 def _ask_store(request: Callable[[Any], Any], timeout: float) -> Any:

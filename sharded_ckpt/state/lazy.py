@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from sharded_ckpt.state.stored import StoredTensor, map_stored
 from sharded_ckpt.state.tree import map_leaves
 
-_METADATA = frozenset(
+METADATA_METHODS = frozenset(
     {"size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "__len__", "__hash__"}
 )
 _PROPERTIES_WITH_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
@@ -42,7 +42,7 @@ class LazyTensor(torch.Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         is_property = name == "__get__" and func.__self__.__name__ not in _PROPERTIES_WITH_VALUES  # type: ignore[attr-defined]
-        if is_property or name in _METADATA:
+        if is_property or name in METADATA_METHODS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if (

@@ -20,6 +20,7 @@ class Shards(NamedTuple):
     boxes: tuple[Box, ...]  # none is empty
     views: tuple[torch.Tensor, ...]  # of the live memory, one for each box
     peers: Peers  # the global ranks known to hold this same tensor between them; empty if nothing is known
+    is_replica: bool = False  # some of the peers should have these very boxes too, which a save checks
 
     def copy_from(self, source: torch.Tensor) -> None:
         """Take this rank's boxes from a whole tensor."""
@@ -31,7 +32,9 @@ def whole_shards(tensor: torch.Tensor, peers: Peers = ()) -> Shards:
     shape = tuple(tensor.shape)
     if not tensor.numel():
         return Shards(shape, tensor.dtype, (), (), peers)
-    return Shards(shape, tensor.dtype, (whole(shape),), (tensor.detach() if tensor.requires_grad else tensor,), peers)
+    return Shards(
+        shape, tensor.dtype, (whole(shape),), (tensor.detach() if tensor.requires_grad else tensor,), peers, bool(peers)
+    )
 
 
 def require_memory(tensor: torch.Tensor) -> None:
@@ -74,6 +77,7 @@ class FlatRange(NamedTuple):
     offset: int
     peers: Peers
     dimension_order: Shape | None = None  # outermost first, if it was not flattened in row-major order
+    is_replica: bool = False
 
     @property
     def span(self) -> range:
@@ -88,7 +92,7 @@ class FlatRange(NamedTuple):
             boxes.append(Box(tuple(box.offset[dim] for dim in back), tuple(box.size[dim] for dim in back)))
             views.append(flat[position : position + box.volume].view(box.size).permute(back))
             position += box.volume
-        return Shards(self.shape, flat.dtype, tuple(boxes), tuple(views), self.peers)
+        return Shards(self.shape, flat.dtype, tuple(boxes), tuple(views), self.peers, self.is_replica)
 
 
 class FlatBoxes(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,7 +10,20 @@ import msgspec
 import torch
 
 from sharded_ckpt.planning.boxes import Box, Shape
-from sharded_ckpt.state.tree import map_tree, walk
+from sharded_ckpt.state.tree import Copies, map_tree, walk
+
+
+@dataclass(eq=False)
+class SharedMemory:
+    size: int  # in bytes
+
+
+class ViewOfMemory(NamedTuple):
+    """Where a tensor lay in memory that others overlapped."""
+
+    memory: SharedMemory
+    offset: int  # in bytes
+    strides: Shape
 
 
 class StoredTensor(msgspec.Struct, eq=False):
@@ -25,6 +39,11 @@ class StoredTensor(msgspec.Struct, eq=False):
     per_rank: bool = False  # the ranks that saved had different values here
     borrowed: bool = False  # and this is another rank's, because the loading rank has none of its own
     elsewhere: bool = False  # at the saved world size, only other ranks had it
+    owner_only: bool = False  # it has one value, which only some of the ranks that saved had
+    # What a new tensor for it must be, beyond its values:
+    is_parameter: bool = False
+    requires_grad: bool = False
+    view: "ViewOfMemory | None" = None
 
     def address(self, piece: int) -> Hashable:
         return self.addresses if isinstance(self.addresses, str) else self.addresses[piece]
@@ -51,11 +70,20 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, StoredTensor | torch.Tensor)
 
 
-def map_stored(tree: Any, convert: Callable[[StoredTensor], Any]) -> Any:
+def map_stored(tree: Any, convert: Callable[[StoredTensor], Any], copies: Copies | None = None) -> Any:
     """A copy of the tree with each stored tensor converted once, so that tied names stay tied."""
     once = functools.cache(convert)
-    return map_tree(tree, lambda path, leaf: once(leaf) if type(leaf) is StoredTensor else leaf)
+    return map_tree(
+        tree,
+        lambda path, leaf: once(leaf) if type(leaf) is StoredTensor else leaf,
+        copies={} if copies is None else copies,
+    )
 
 
 def size_of(tensor: AnyTensor) -> int:
     return prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def as_trainable(stored: StoredTensor, is_parameter: bool, requires_grad: bool) -> StoredTensor:
+    """Another object, since a tensor that is tied to this one may be its `detach()`."""
+    return msgspec.structs.replace(stored, is_parameter=is_parameter, requires_grad=requires_grad)

@@ -4,10 +4,12 @@ A tree is dicts, lists and tuples around tensors and plain values. Hosts' hooks 
 it, so a module and an optimizer stay ordinary dicts, and `is_module` and `is_optimizer` tell them from the rest.
 """
 
-from collections import OrderedDict
+import functools
+import operator
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.planning.boxes import KeyPath, dotted
@@ -21,11 +23,21 @@ ENGINE_STATE = "deepspeed"
 ModuleState = OrderedDict[str, Any]  # a `state_dict`, with its `_metadata` attribute
 OptimizerState = dict[str, Any]  # "state" by parameter, and "param_groups", which list their "params"
 
+Copies = dict[int, tuple[Any, Any]]  # by id: a container, kept so that its id is not reused, and its copy
+
+# Containers with a setting of their own, such as `maxlen`, which `like` carries over.
+SPECIAL_CONTAINERS = (deque, defaultdict, Counter)
+
+_SEQUENCES = (list, tuple, deque)
 _SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 class RankUnion(dict[Any, Any]):
     """A dict whose keys are those of all ranks together, since each rank may know only some of them."""
+
+
+class UnclaimedState(RankUnion):
+    """One parameter's optimizer state, which a load gave to every rank, and which this rank has not changed since."""
 
 
 @dataclass
@@ -69,18 +81,18 @@ def is_random_state(node: Any) -> bool:
 
 def is_branch(node: Any) -> bool:
     """A list of numbers or names counts as one value."""
-    return isinstance(node, dict) or (isinstance(node, list | tuple) and not _SCALARS.issuperset(map(type, node)))
+    return isinstance(node, dict) or (isinstance(node, _SEQUENCES) and not _SCALARS.issuperset(map(type, node)))
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:
     """A container's keys and children. Anything else has none."""
-    return node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list | tuple) else ()
+    return node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, _SEQUENCES) else ()
 
 
 def node_at(tree: Any, path: KeyPath) -> Any:
     """None if the tree has no such place."""
     for key in path:
-        in_list = isinstance(tree, list | tuple) and type(key) is int and 0 <= key < len(tree)
+        in_list = isinstance(tree, _SEQUENCES) and type(key) is int and 0 <= key < len(tree)
         tree = tree[key] if in_list else tree.get(key) if isinstance(tree, dict) else None
     return tree
 
@@ -94,7 +106,7 @@ def walk(tree: Any, wanted: Callable[[Any], object], path: KeyPath = ()) -> Iter
             name = dotted(path[:4])
             raise CheckpointError(f"{name} contains itself, or is nested more than {MAX_TREE_DEPTH} deep. Flatten it.")
         for key, child in children(tree):
-            if isinstance(child, (dict, list, tuple)):
+            if isinstance(child, (dict, list, tuple, deque)):
                 yield from walk(child, wanted, (*path, key))
             elif wanted(child):  # a generator for each tensor would be slow
                 yield (*path, key), child
@@ -105,8 +117,17 @@ def contains(tree: Any, wanted: Callable[[Any], object]) -> bool:
 
 
 def is_plain_container(node: Any) -> bool:
-    """A subclass, such as a Counter or a torch.Size, is a value that a copy must keep as it is."""
-    return type(node) in (dict, OrderedDict, list, tuple)
+    """Another subclass, such as a named tuple or a torch.Size, is a value that a copy must keep as it is."""
+    return type(node) in (dict, OrderedDict, list, tuple) or type(node) in SPECIAL_CONTAINERS
+
+
+def like(container: Any, values: Iterable[Any]) -> Any:
+    """One of the `SPECIAL_CONTAINERS`, with other values under the same keys."""
+    if isinstance(container, deque):
+        return deque(values, container.maxlen)
+    other = container.copy()
+    dict.update(other, zip(container, values, strict=True))
+    return other
 
 
 def map_tree(
@@ -115,31 +136,50 @@ def map_tree(
     enter: Callable[[KeyPath, Any], object] = lambda path, node: is_plain_container(node),
     *,
     keys_too: bool = False,
+    copies: Copies | None = None,
 ) -> Any:
     """A copy of the containers that `enter` accepts, with `convert` applied to every other node.
 
     With `keys_too`, that includes dicts' keys and modules' metadata, where a pickle can also hold objects.
+    With `copies`, a container that is in several places is copied once, even across calls.
     """
+    return _Mapper(convert, enter, keys_too, copies).visit((), tree)
 
-    def visit(path: KeyPath, node: Any) -> Any:
-        if not enter(path, node):
-            return convert(path, node)
+
+class _Mapper(NamedTuple):
+    """Not a closure: one that called itself would keep what `convert` holds until the next garbage collection."""
+
+    convert: Callable[[KeyPath, Any], Any]
+    enter: Callable[[KeyPath, Any], object]
+    keys_too: bool
+    copies: Copies | None
+
+    def visit(self, path: KeyPath, node: Any) -> Any:
+        if not self.enter(path, node):
+            return self.convert(path, node)
+        if self.copies is None:
+            return self._copy_of(path, node)
+        if id(node) not in self.copies:
+            self.copies[id(node)] = node, self._copy_of(path, node)
+        return self.copies[id(node)][1]
+
+    def _copy_of(self, path: KeyPath, node: Any) -> Any:
+        visit, keys_too = self.visit, self.keys_too
+        items = [visit((*path, key), child) for key, child in children(node)]
+        if type(node) in SPECIAL_CONTAINERS:
+            return like(node, items)
         if not isinstance(node, dict):
-            items = [visit((*path, index), child) for index, child in enumerate(node)]
             return items if isinstance(node, list) else tuple(items)
-        copy: dict[Any, Any] = OrderedDict() if isinstance(node, OrderedDict) else {}
-        for key, child in node.items():
-            copy[visit(path, key) if keys_too and type(key) is not str else key] = visit((*path, key), child)
+        keys = (key if type(key) is str else visit(path, key) for key in node) if keys_too else node
+        copy = (OrderedDict if isinstance(node, OrderedDict) else dict)(zip(keys, items, strict=True))
         if is_module(node):
             metadata = vars(node)["_metadata"]
             vars(copy)["_metadata"] = visit((*path, "_metadata"), metadata) if keys_too else metadata
         return copy
 
-    return visit((), tree)
-
 
 def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
-    return map_tree(tree, lambda path, leaf: convert(leaf))
+    return map_tree(tree, lambda path, leaf: convert(leaf), copies={})
 
 
 def with_nodes(tree: Any, replacements: Mapping[KeyPath, Any]) -> Any:
@@ -152,3 +192,13 @@ def with_prefix_renamed(name: Any, rename: Mapping[str, str]) -> Any:
     """A stored name as the live state would spell it. The longest matching prefix wins."""
     matching = [prefix for prefix in rename if isinstance(name, str) and name.startswith(prefix)]
     return rename[longest := max(matching, key=len)] + name.removeprefix(longest) if matching else name
+
+
+def set_node(tree: Any, path: KeyPath, value: Any) -> None:
+    """Change the tree in place. A tuple on the way is replaced by a new one."""
+    parent = functools.reduce(operator.getitem, path[:-1], tree)
+    if isinstance(parent, tuple):
+        items = [value if index == path[-1] else child for index, child in enumerate(parent)]
+        set_node(tree, path[:-1], getattr(type(parent), "_make", type(parent))(items))
+    else:
+        parent[path[-1]] = value

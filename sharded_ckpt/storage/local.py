@@ -195,7 +195,6 @@ class LocalFolder(Folder):
             os.link(os.path.realpath(target), self / name)
         except OSError:  # no hard links here, another device, too many links, or it has just been removed
             return False
-        os.utime(self / name)  # or a purge of old files would take it from a new checkpoint
         with _opened(self / name, os.O_RDONLY) as descriptor:
             os.fsync(descriptor)  # whoever copied it there may not have
             if hasattr(os, "posix_fadvise"):  # so that the reads that follow show what is on the disk

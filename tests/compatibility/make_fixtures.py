@@ -8,6 +8,7 @@ Run it once for each new format version. Never replace a released version's fold
 import json
 import random
 import socket
+from collections import deque
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -105,15 +106,24 @@ def half_frozen(step):
 
 
 def with_kept_files(path):
-    """A second save, whose kept files also hold the first one's values."""
+    """A third save, whose kept files are links to the second one's."""
     socket.gethostname = lambda: "node"
     hard_links._MIN_CHECKPOINT_BYTES = 0
     mesh = init_device_mesh("cpu", (WORLD_SIZE,))
-    for step in (1, 2):
+    for step in (0, 1, 2):
         state = half_frozen(step)
         sharded_ckpt.save(
-            path, state | {key: distribute_tensor(state[key], mesh, [Shard(0)]) for key in ("base", "trained")}
+            path,
+            state | {key: distribute_tensor(state[key], mesh, [Shard(0)]) for key in ("base", "trained")},
+            hard_links=True,
         )
+
+
+def with_identities(path):
+    socket.gethostname = lambda: "node"
+    buffer, log = torch.arange(6.0), [1]
+    state = {"buffer": buffer, "tail": buffer[4:], "logs": [log, log], "alpha": torch.nn.Parameter(torch.ones(1))}
+    sharded_ckpt.save(path, state | {"replay": deque([torch.arange(3)])})
 
 
 def write_all(root):
@@ -124,6 +134,7 @@ def write_all(root):
         # What the checkpoint must hold, recorded without our format.
         save_file(results[0][0], root / f"{name}.expected.safetensors")
         draws[name] = [each for _, each in results]
+    ranks.run(1, with_identities, root / "identities")
     ranks.run(WORLD_SIZE, with_kept_files, root / "kept")
     (root / "draws.json").write_text(json.dumps(draws, indent=1) + "\n")
 

@@ -45,6 +45,15 @@ def test_reads_kept_files(root):
     assert_identical(sharded_ckpt.read(root / "kept"), half_frozen(2))
 
 
+def test_reads_views_shared_lists_and_parameters(root):
+    if root.name == "format-1":
+        pytest.skip("it records none of these")
+    tree = sharded_ckpt.read(root / "identities")
+    tree["tail"].zero_()
+    assert tree["buffer"].tolist() == [0, 1, 2, 3, 0, 0] and tree["logs"][0] is tree["logs"][1]
+    assert tree["alpha"].requires_grad and tree["replay"][0].tolist() == [0, 1, 2]
+
+
 def resume_engine(path):
     model = wrap(Net(seed=1), "fsdp2")
     optimizer = adamw(model.parameters())

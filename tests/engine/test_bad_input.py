@@ -26,7 +26,7 @@ def paths(tmp_path_factory):
     (root / "incomplete/sharded_ckpt.json").unlink()
     next((root / "lacking").glob("*.safetensors")).unlink()
     manifest = json.loads((root / "good/sharded_ckpt.json").read_text())
-    (root / "newer/sharded_ckpt.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    (root / "newer/sharded_ckpt.json").write_text(json.dumps(manifest | {"format_version": 99}))
     (root / "featured/sharded_ckpt.json").write_text(json.dumps(manifest | {"requires": ["compression"]}))
     (root / "other").mkdir()
     (root / "other/notes.txt").write_text("not a checkpoint")
@@ -51,7 +51,7 @@ LOADS = {
     "not a checkpoint": ("other", None, {}, ["is not a checkpoint", "latest"]),
     "incomplete": ("incomplete", None, {}, ["incomplete checkpoint", "earlier one"]),
     "a data file is gone": ("lacking", None, {}, ["rank-00000.safetensors", "written by rank 0"]),
-    "newer version": ("newer", None, {}, ["format version 2", "Upgrade"]),
+    "newer version": ("newer", None, {}, ["format version 99", "Upgrade"]),
     "unknown feature": ("featured", None, {}, ["compression", "Upgrade"]),
     "missing name": ("good", with_extra_buffer, {}, ["Missing from the checkpoint: model.extra", "strict=False"]),
     "unexpected name": ("good", without_scale, {}, ["Unexpected in the checkpoint: model.scale", "rename="]),

@@ -90,7 +90,7 @@ def test_a_damaged_manifest_is_an_error_that_latest_steps_over(tmp_path, length)
 
 def test_a_damaged_order_does_not_confuse_later_saves(tmp_path):
     (tmp_path / "damaged").mkdir()
-    (tmp_path / "damaged" / MANIFEST).write_text(f'{{"format_version":1,"save_id":"{"0" * 16}","order":{"9" * 19},')
+    (tmp_path / "damaged" / MANIFEST).write_text(f'{{"format_version":2,"save_id":"{"0" * 16}","order":{"9" * 19},')
     for step in (1, 2):
         save(tmp_path / str(step), step)
     with our_warnings():

@@ -46,12 +46,13 @@ CASES = {
 
 def save_step(path, step, case):
     frozen = {"frozen": torch.arange(2**18)} if case.frozen else {}
-    sharded_ckpt.save(path, state_at(step) | frozen, replicas=case.replicas)
+    sharded_ckpt.save(path, state_at(step) | frozen, replicas=case.replicas, hard_links=case.frozen)
 
 
 def record(root, case):
     move_to(nodes(root / "disks", *(case.old_disks or case.disks)))
-    save_step("run/old", OLD, case)
+    for step in (0, OLD) if case.frozen else (OLD,):  # the second save sets apart what has not changed
+        save_step("run/old", step, case)
     Path("run/old", USERS_FILE).write_text("mine")
     move_to(nodes(root / "disks", *case.disks))
     dist.barrier()

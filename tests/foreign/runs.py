@@ -57,6 +57,9 @@ def assert_resumes(path, world_size, *targets, cwds=None, **kwargs):
 
 def assert_is_saved_state(weights, optimizer, *, prefix="", exact=False):
     """By name, against the unwrapped run. Ranks sum gradients in another order, so most runs are only close to it."""
+    if any(type(key) is not str or key.isdigit() for key in optimizer["state"]):  # `read` does not guess the order
+        names = [prefix + name for name, _ in trained()[0].named_parameters()]
+        optimizer = {"state": {names[int(key)]: each for key, each in optimizer["state"].items()}}
     found = {name.removeprefix(prefix): value for name, value in stored_by_name(weights, optimizer).items()}
     expected = by_name(*trained()[:2])
     if exact:

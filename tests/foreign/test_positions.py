@@ -55,7 +55,6 @@ def by_kind(*kinds):
         (backwards, backwards),
         (layers(2, 0, 1), layers(2, 0, 1)),
         (by_kind("weight", "bias"), by_kind("bias", "weight")),
-        (forwards, by_kind("weight", "bias")),
         (lambda model: torch.optim.Adam(list(model.named_parameters())[::-1]), forwards),
         (lambda model: torch.optim.Adafactor(model.parameters()),) * 2,
         (lambda model: torch.optim.SGD(model[1].parameters(), momentum=0.9),) * 2,
@@ -84,6 +83,7 @@ def test_frozen_parameters_may_be_listed_on_one_side_only(tmp_path):
     ("before", "after", "cause"),
     [
         (layers(0, 1, 2), layers(0, 2, 1), "groups 1 and 2 have equal shapes"),
+        (forwards, by_kind("weight", "bias"), "its groups have [6] parameters, and the live ones [3, 3]"),
         (layers(0, 1), forwards, "its groups have [2, 2] parameters, and the live ones [6]"),
         (backwards, forwards, "where the live optimizer has 0.weight with shape [3, 3]"),
     ],

@@ -28,6 +28,7 @@ from tests.foreign.runs import (
     trained,
 )
 from tests.layouts import test_torchrec as torchrec_runs
+from tests.storage.states import never_commit
 from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.ranks import error_of, the_same
@@ -48,7 +49,7 @@ def test_plain_dict_resumes_under_every_kind_of_layout(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 5}])
-def test_read_names_the_optimizer_state(tmp_path, options):
+def test_read_gives_the_weights_and_the_optimizer_state(tmp_path, options):
     save_plain(tmp_path / "ckpt.pt", **options)
     tree = sharded_ckpt.read(tmp_path / "ckpt.pt")
     assert_is_saved_state(tree["model"], tree["optimizer"], exact=True)
@@ -279,7 +280,7 @@ def test_ours_wins_once_it_is_complete(tmp_path):
     torch.save(Net().state_dict(), tmp_path / "model.pt")
     sharded_ckpt.save(tmp_path, {"model": Net(1)})
     assert torch.equal(sharded_ckpt.read(tmp_path)["model"]["scale"], Net(1).scale)
-    (tmp_path / "sharded_ckpt.json").unlink()
+    never_commit(tmp_path)
     with pytest.warns(UserWarning, match="the other tool's checkpoint there is used"):
         assert torch.equal(sharded_ckpt.read(tmp_path)["model"]["scale"], Net().scale)
 

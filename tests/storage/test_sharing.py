@@ -1,9 +1,9 @@
 """Unchanged data is shared with the checkpoint before by hard links, and only ever when its bytes are the same."""
 
 import errno
+import functools
 import os
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -18,6 +18,8 @@ from tests.storage.states import debris, flip_bit, move_to, nodes
 from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.ranks import error_of, our_warnings
+
+save, save_async = (functools.partial(each, hard_links=True) for each in (sharded_ckpt.save, sharded_ckpt.save_async))
 
 
 class Adapted(nn.Module):
@@ -39,6 +41,16 @@ def weights(step, seed=0):
         "after": torch.full((900,), step, dtype=torch.int16),
         "step": step,
     }
+
+
+def settle(path, state_at=weights):
+    """Leave step 0 at the path, with what does not change in files of its own, which later saves can link to."""
+    for step in (9, 0):
+        save(path, state_at(step))
+
+
+def kept_file(path):
+    return next(Path(path).glob("*-kept.safetensors"))
 
 
 def inodes(path):
@@ -79,9 +91,9 @@ def test_with_99_percent_frozen_later_saves_write_under_5_percent(tmp_path, layo
         state = build(0)
         for number in range(4):  # the first save has no optimizer state yet
             if background:
-                sharded_ckpt.save_async(tmp_path / str(number), state).wait()
+                save_async(tmp_path / str(number), state).wait()
             else:
-                sharded_ckpt.save(tmp_path / str(number), state)
+                save(tmp_path / str(number), state)
             loss = step(state, number)
         return dist.get_world_size(), [loss, step(state, 4), step(state, 5)]
 
@@ -91,16 +103,17 @@ def test_with_99_percent_frozen_later_saves_write_under_5_percent(tmp_path, layo
         return dist.get_world_size(), [step(state, number) for number in (3, 4, 5)]
 
     size, losses = ranks.run(2, train)[0]
-    for number in (1, 2, 3):
-        assert new_share(tmp_path / str(number), inodes(tmp_path / "0")) < 0.05
+    for number in (2, 3):
+        assert new_share(tmp_path / str(number), inodes(tmp_path / "1")) < 0.05
     for number in (0, 1, 2):
         sharded_ckpt.remove(tmp_path / str(number))
     assert (size, ranks.run(3, resume)[0]) == (2, (3, pytest.approx(losses, rel=1e-5)))
 
 
 def test_each_checkpoint_is_whole_without_the_others(tmp_path):
-    for step in range(3):
-        ranks.run(1, sharded_ckpt.save, tmp_path / "run" / str(step), weights(step))  # each in a new process
+    settle(tmp_path / "run/0")
+    for step in (1, 2):
+        ranks.run(1, save, tmp_path / "run" / str(step), weights(step))  # each in a new process
     assert new_share(tmp_path / "run/2", inodes(tmp_path / "run/0")) < 0.01
     shutil.copytree(tmp_path / "run/1", tmp_path / "away")
     sharded_ckpt.remove(tmp_path / "run/1")
@@ -113,10 +126,10 @@ def test_each_checkpoint_is_whole_without_the_others(tmp_path):
 
 
 def test_saving_over_a_checkpoint_shares_with_it(tmp_path):
-    sharded_ckpt.save(tmp_path / "last", weights(0))
-    os.link(next((tmp_path / "last").glob("*.safetensors")), tmp_path / "first")
-    for step in (1, 2, 2):
-        sharded_ckpt.save(tmp_path / "last", weights(step))
+    settle(tmp_path / "last")
+    os.link(kept_file(tmp_path / "last"), tmp_path / "first")
+    for step in (1, 2):
+        save(tmp_path / "last", weights(step))
         assert new_share(tmp_path / "last", {(tmp_path / "first").stat().st_ino}) < 0.01
         check(tmp_path / "last", weights(step))
 
@@ -131,10 +144,10 @@ def test_saving_over_a_checkpoint_shares_with_it(tmp_path):
 )
 def test_another_state_may_be_saved_in_between(tmp_path, paths):
     first, between, second = (tmp_path / path for path in paths)
-    sharded_ckpt.save(first, weights(0))
-    os.link(next(first.glob("*.safetensors")), tmp_path / "first")
-    sharded_ckpt.save(between, {"other": torch.rand(2**19)})
-    sharded_ckpt.save(second, weights(1))
+    settle(first)
+    os.link(kept_file(first), tmp_path / "first")
+    save(between, {"other": torch.rand(2**19)})
+    save(second, weights(1))
     assert new_share(second, {(tmp_path / "first").stat().st_ino}) < 0.01
     check(second, weights(1))
 
@@ -146,34 +159,34 @@ def test_replicas_are_shared_however_the_trained_tensors_fall_among_the_writers(
         names = ["head", "exp_avg", "exp_avg_sq"] if step or first_has_moments else ["head"]
         return frozen | {name: torch.full((5000,), step + number) for number, name in enumerate(names)}
 
-    ranks.run(size, lambda: [sharded_ckpt.save(tmp_path / str(step), state_at(step)) for step in range(2)])
+    ranks.run(size, lambda: [save(tmp_path / str(step), state_at(step)) for step in range(3)])
     assert len(inodes(tmp_path / "0")) == size + 1
-    assert new_share(tmp_path / "1", inodes(tmp_path / "0")) < 0.05
-    check(tmp_path / "1", state_at(1))
+    assert new_share(tmp_path / "2", inodes(tmp_path / "1")) < 0.05
+    check(tmp_path / "2", state_at(2))
 
 
-def test_a_linked_file_passes_for_a_new_one(tmp_path):
-    sharded_ckpt.save(tmp_path / "0", weights(0))
-    (old,) = (tmp_path / "0").glob("*.safetensors")
+def test_a_link_leaves_the_earlier_files_time_and_needs_its_usual_mode(tmp_path):
+    settle(tmp_path / "0")
+    old = kept_file(tmp_path / "0")
     os.utime(old, (0, 0))
-    sharded_ckpt.save(tmp_path / "1", weights(1))
-    assert old.stat().st_nlink == 2 and old.stat().st_mtime > time.time() - 600
+    save(tmp_path / "1", weights(1))
+    assert old.stat().st_nlink == 2 and old.stat().st_mtime == 0
     old.chmod(0o777)
-    sharded_ckpt.save(tmp_path / "2", weights(2))
+    save(tmp_path / "2", weights(2))
     assert new_share(tmp_path / "2", inodes(tmp_path / "1")) == 1
     check(tmp_path / "2", weights(2))
 
 
 def test_a_save_to_another_place_is_independent(tmp_path):
-    sharded_ckpt.save(tmp_path / "run/0", weights(0))
-    sharded_ckpt.save(tmp_path / "backup/first", weights(0))
+    settle(tmp_path / "run/0")
+    save(tmp_path / "backup/first", weights(0))
     assert new_share(tmp_path / "backup/first", inodes(tmp_path / "run/0")) == 1
 
 
-def test_sharing_can_be_switched_off(tmp_path):
-    for step in range(2):
-        sharded_ckpt.save(tmp_path / str(step), weights(step), hard_links=False)
-    assert new_share(tmp_path / "1", inodes(tmp_path / "0")) == 1
+def test_checkpoints_are_independent_by_default(tmp_path):
+    for step in range(3):
+        sharded_ckpt.save(tmp_path / str(step), weights(step))
+    assert {file.stat().st_nlink for file in tmp_path.glob("*/*")} == {1}
 
 
 @pytest.mark.parametrize("position", [0, 1234, 249_999])
@@ -182,12 +195,12 @@ def test_one_changed_bit_in_a_frozen_weight_is_saved(tmp_path, position, strided
     def state_at(step):
         return weights(step) | ({"base1": weights(0)["base1"].t()} if strided else {})
 
-    sharded_ckpt.save(tmp_path / "0", state_at(0))
-    sharded_ckpt.save(tmp_path / "1", state_at(1))
+    settle(tmp_path / "0", state_at)
+    save(tmp_path / "1", state_at(1))
     assert new_share(tmp_path / "1", inodes(tmp_path / "0")) < 0.01
     state = state_at(2)
     state["base1"].view(torch.int32)[divmod(position, 500)] ^= 1
-    sharded_ckpt.save(tmp_path / "2", state)
+    save(tmp_path / "2", state)
     check(tmp_path / "2", state)
     check(tmp_path / "1", state_at(1))
 
@@ -197,43 +210,44 @@ def test_a_partly_frozen_state_is_shared_from_its_third_save(tmp_path):
         return weights(step) | {"base0": weights(step, seed=step)["base0"], "base2": weights(step, seed=step)["base2"]}
 
     for step in range(3):
-        sharded_ckpt.save(tmp_path / str(step), state_at(step))
+        save(tmp_path / str(step), state_at(step))
         check(tmp_path / str(step), state_at(step))
     assert new_share(tmp_path / "1", inodes(tmp_path / "0")) == 1
     assert new_share(tmp_path / "2", inodes(tmp_path / "1")) == pytest.approx(2 / 3, abs=0.01)
 
 
-# The header, a kept tensor, an old value that no longer counts, and the checksums.
-@pytest.mark.parametrize("position", [20, 1_500_000, -100, -1])
+# The header, two kept tensors, and the checksums.
+@pytest.mark.parametrize("position", [20, 1_500_000, -1000, -1])
 def test_damage_is_never_inherited(tmp_path, position):
-    def state_at(step):  # the old value has blocks of its own
-        return weights(step) | {"big": torch.zeros(6 * 2**20), "after": torch.full((2**21,), step, dtype=torch.uint8)}
+    def state_at(step):
+        return weights(step) | {"big": torch.zeros(6 * 2**20)}
 
-    sharded_ckpt.save(tmp_path / "0", state_at(0))
-    flip_bit(next((tmp_path / "0").glob("*.safetensors")), position)
+    settle(tmp_path / "0", state_at)
+    flip_bit(kept_file(tmp_path / "0"), position)
     with our_warnings() as said:
-        sharded_ckpt.save(tmp_path / "1", state_at(1))
+        save(tmp_path / "1", state_at(1))
     assert len(said) == 1 and f"{tmp_path / '0'}/sharded-" in said[0] and "is damaged" in said[0]
     assert new_share(tmp_path / "1", inodes(tmp_path / "0")) == 1
     check(tmp_path / "1", state_at(1))
 
 
 @pytest.mark.parametrize("harm", [os.remove, lambda file: os.truncate(file, 100)], ids=["missing", "truncated"])
-@pytest.mark.parametrize("pattern", ["*.safetensors", "*.json"])
+@pytest.mark.parametrize("pattern", ["*-kept.safetensors", "*.json"])
 @pytest.mark.filterwarnings("ignore:This save shares nothing")
 def test_a_broken_checkpoint_beside_it_does_not_fail_a_save(tmp_path, harm, pattern):
-    sharded_ckpt.save(tmp_path / "0", weights(0))
+    settle(tmp_path / "0")
     harm(next((tmp_path / "0").glob(pattern)))
-    sharded_ckpt.save(tmp_path / "1", weights(1))
+    save(tmp_path / "1", weights(1))
     check(tmp_path / "1", weights(1))
 
 
-def test_an_entry_that_is_left_out_does_not_come_along(tmp_path):
+@pytest.mark.parametrize("erased", [{}, {"token": torch.zeros(33, dtype=torch.uint8)}], ids=["left out", "zeroed"])
+def test_an_erased_value_does_not_come_along(tmp_path, erased):
     secret = b"a token that was saved by mistake"
-    sharded_ckpt.save(tmp_path / "last", weights(0) | {"token": torch.tensor(list(secret), dtype=torch.uint8)})
-    sharded_ckpt.save(tmp_path / "last", weights(1))
+    settle(tmp_path / "last", lambda step: weights(step) | {"token": torch.tensor(list(secret), dtype=torch.uint8)})
+    save(tmp_path / "last", weights(1) | erased)
     assert not any(secret in file.read_bytes() for file in (tmp_path / "last").iterdir())
-    check(tmp_path / "last", weights(1))
+    check(tmp_path / "last", weights(1) | erased)
 
 
 @pytest.mark.parametrize("refusing", [{0, 1}, {1}])
@@ -244,19 +258,19 @@ def test_without_hard_links_it_writes_as_usual(tmp_path, refusing):
     def job():
         if dist.get_rank() in refusing:
             os.link = refuse
-        for step in range(2):
-            sharded_ckpt.save(tmp_path / str(step), weights(step))
+        for step in range(3):
+            save(tmp_path / str(step), weights(step))
 
     ranks.run(2, job)
-    assert (new_share(tmp_path / "1", inodes(tmp_path / "0")) == 1) == (0 in refusing)
-    check(tmp_path / "1", weights(1))
+    assert (new_share(tmp_path / "2", inodes(tmp_path / "1")) == 1) == (0 in refusing)
+    check(tmp_path / "2", weights(2))
 
 
 def test_node_local_replicas_include_the_shared_files(tmp_path):
     def job():
         move_to(nodes(tmp_path, "a", "b"))
-        for step in range(2):
-            sharded_ckpt.save(f"run/{step}", weights(step, seed=dist.get_rank()), replicas=2)
+        for step in (9, 0, 1):
+            save(f"run/{step}", weights(step, seed=dist.get_rank()), replicas=2)
         assert 0.4 < new_share("run/1", inodes("run/0")) < 0.6
         move_to(nodes(tmp_path, "b", "new"))
         state = weights(0, seed=5)
@@ -268,14 +282,14 @@ def test_node_local_replicas_include_the_shared_files(tmp_path):
 
 def test_a_failed_save_leaves_no_link_and_harms_nothing(tmp_path):
     def job():
-        sharded_ckpt.save(tmp_path / "0", weights(0))
+        settle(tmp_path / "0")
 
         def full(*_):
             raise OSError(errno.ENOSPC, "No space left on device")
 
         if dist.get_rank() == 0:
             sharded_ckpt.storage.local.LocalFolder.reserve = full
-        return error_of(sharded_ckpt.save, tmp_path / "1", weights(1))
+        return error_of(save, tmp_path / "1", weights(1))
 
     assert all("No space" in message for message in ranks.run(2, job))
     assert os.listdir(tmp_path) == ["0"]

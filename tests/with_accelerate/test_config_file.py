@@ -144,3 +144,14 @@ def test_start_up_imports_nothing_but_the_hook(tmp_path):
     started = modules()
     assert {name for name in started if "_ckpt" in name} == {"sharded_ckpt", "sharded_ckpt.startup"}
     assert started.isdisjoint({"torch", "typing", "re", "accelerate"})
+
+
+@pytest.mark.parametrize("block", ["fsdp_config", "deepspeed_config"])
+def test_an_indented_key_is_an_error(tmp_path, block):
+    def job():
+        from accelerate.commands.config import config_args
+
+        return ranks.error_of(config_args.load_config_from_file, str(tmp_path / "config.yaml"))
+
+    (tmp_path / "config.yaml").write_text(f"distributed_type: 'NO'\n{block}:\n  sharded_ckpt: true\n")
+    assert f"'sharded_ckpt' inside '{block}'" in ranks.run(1, job, init=False)[0]

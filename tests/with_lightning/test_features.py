@@ -410,3 +410,20 @@ def test_optimizer_state_that_a_hook_kept_from_a_load_can_be_saved_again(tmp_pat
     fit(Auxiliary(), 2, save=tmp_path)
     fit(Auxiliary(), 5, tmp_path, save=tmp_path)
     assert sharded_ckpt.read(tmp_path)["extra"]["state"][0]["step"] == 5
+
+
+class CompiledInPart(Task):
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.net.blocks[0] = torch.compile(self.net.blocks[0], backend="eager")
+
+
+def test_load_from_checkpoint_of_a_module_that_compiles_a_part(tmp_path):
+    def job():
+        trainer = trainer_for("single", max_steps=2, plugins=[ShardedCheckpointIO()])
+        trainer.fit(task := CompiledInPart())
+        trainer.save_checkpoint(tmp_path / "ckpt")
+        assert any("_orig_mod" in name for name in task.state_dict())
+        assert_identical(CompiledInPart.load_from_checkpoint(tmp_path / "ckpt").state_dict(), task.state_dict())
+
+    ranks.run(1, job, init=False)

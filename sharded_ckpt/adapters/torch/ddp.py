@@ -8,10 +8,6 @@ from sharded_ckpt.adapters.model import Model
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 from sharded_ckpt.state.shards import peers_of
 
-# DDP makes frozen parameters equal only at the start. Small ones, such as codebooks, are often updated by hand, and
-# are compared; comparing a whole frozen base model would slow every save.
-_MAX_COMPARED_BYTES = 16 * 2**20
-
 
 def peel(ddp: Any, model: Model) -> nn.Module:
     # Under post-local SGD the ranks' weights differ between averagings.
@@ -23,7 +19,8 @@ def peel(ddp: Any, model: Model) -> nn.Module:
     }
     for _, parameter in () if drifts else named:
         synchronised = id(parameter) not in ignored and is_dense(parameter) and not is_sharded(parameter)
-        if synchronised and (parameter.requires_grad or parameter.nbytes > _MAX_COMPARED_BYTES):
+        # DDP makes frozen parameters equal only at the start. Some, such as codebooks, are then each rank's own.
+        if synchronised and parameter.requires_grad:
             model.replicas[identity(parameter)] = peers_of(ddp.process_group)
     inner: nn.Module = ddp.module
     return inner

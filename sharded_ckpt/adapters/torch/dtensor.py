@@ -25,6 +25,7 @@ class _LocalLayout(NamedTuple):
     local_boxes: tuple[Box, ...]
     local_shape: Shape | None  # None on a rank outside the mesh
     peers: Peers
+    is_replica: bool = False
 
 
 def is_dtensor_class(kind: type) -> bool:
@@ -48,7 +49,7 @@ def shards_of(tensor: Any) -> Shards:
             return _listed_shards(spec, tuple(spec.tensor_meta.shape), local)
         require_memory(local)
     layout_of = _layouts.get(id(spec.mesh)) or _layouts_of(spec.mesh)
-    shape, boxes, local_boxes, local_shape, peers = layout_of(spec.placements, spec.tensor_meta.shape)
+    shape, boxes, local_boxes, local_shape, peers, is_replica = layout_of(spec.placements, spec.tensor_meta.shape)
     if local.shape != local_shape and (boxes or local.numel()):
         raise CheckpointError(
             f"its local shape is {list(local.shape)}, but {spec.placements} of {list(shape)} gives this rank "
@@ -57,7 +58,8 @@ def shards_of(tensor: Any) -> Shards:
         )
     local = local.detach() if local.requires_grad else local
     views = (local,) if len(boxes) == 1 else tuple([view_of(local, box) for box in local_boxes])
-    return tuple.__new__(Shards, (shape, local.dtype, boxes, views, peers))  # a tenth of a small tensor's cost
+    fields = shape, local.dtype, boxes, views, peers, is_replica
+    return tuple.__new__(Shards, fields)  # the usual constructor is a tenth of a small tensor's cost
 
 
 def _listed_shards(spec: Any, shape: Shape, wrapper: Any) -> Shards:
@@ -129,7 +131,8 @@ def _layout(mesh_shape: Shape, coordinate: Shape | None, peers: Peers, placement
         boxes.append(Box(tuple(run.start for run, _ in corner), size))
         local_boxes.append(Box(tuple(start for _, start in corner), size))
     local_shape = tuple(sum(map(len, each)) for each in runs)
-    return _LocalLayout(tuple(shape), tuple(boxes), tuple(local_boxes), local_shape, peers)
+    is_replica = any(each.is_replicate() and size > 1 for each, size in zip(placements, mesh_shape, strict=False))
+    return _LocalLayout(tuple(shape), tuple(boxes), tuple(local_boxes), local_shape, peers, is_replica)
 
 
 def _in_cutting_order(mesh_shape: Shape, placements: Any) -> list[tuple[int, Any, int]]:

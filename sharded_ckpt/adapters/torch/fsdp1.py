@@ -44,11 +44,17 @@ def _expose(fsdp: Any, handle: Any, model: Model) -> None:
     shard = getattr(flat, "_local_shard", flat.data)
     require_memory(shard)
     peers = _peers(fsdp)
+    is_replica = not handle.uses_sharded_strategy or len(peers) > fsdp.process_group.size()
     parts = []
     for number, (name, owner, _) in enumerate(flat._param_infos):
-        held = _range(flat, number, peers)
+        held = _range(flat, number, peers)._replace(is_replica=is_replica)
         original = flat._params[number] if handle._use_orig_params else flat
-        stand_in = StandIn.for_parameter(original, held.cut(shard))
+        if original is not flat and _has_own_data(original, held, handle):
+            stand_in = StandIn.for_parameter(
+                original, held._replace(offset=0).cut(original.view(-1)), [held.cut(shard)]
+            )
+        else:
+            stand_in = StandIn.for_parameter(original, held.cut(shard))
         model.substitute(owner, name, stand_in)
         parts.append(ParameterPart(stand_in, held))
         if original is flat:
@@ -63,6 +69,14 @@ def _expose(fsdp: Any, handle: Any, model: Model) -> None:
         model.substitute(owner, name, model.parameters_of(first_owner)[first_name])
     model.parameters_of(fsdp.module).pop("_flat_param", None)
     model.before_load.append(functools.partial(_drop_gathered_copy, handle))
+
+
+def _has_own_data(parameter: Any, held: FlatRange, handle: Any) -> bool:
+    """After `parameter.data = ...`, FSDP copies the new values into its flat shard only at the next forward pass."""
+    flat = handle.flat_param
+    buffers = (getattr(flat, name, flat) for name in ("data", "_local_shard", "_full_param_padded", "_mp_shard"))
+    is_view = any(parameter.untyped_storage()._cdata == each.untyped_storage()._cdata for each in buffers)
+    return not is_view and parameter.numel() == len(held.span) > 0 and not handle._skipped_use_sharded_views
 
 
 def _range(flat: Any, number: int, peers: Peers) -> FlatRange:

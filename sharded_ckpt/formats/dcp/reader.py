@@ -45,7 +45,9 @@ class _ParsedMetadata(NamedTuple):
 def describe(finder: FileFinder) -> ForeignSource | None:
     present = finder.listing().files
     if shards := list(filter(_SAFETENSORS_SHARD.fullmatch, present)):
-        return weights_source("a DCP safetensors folder", _read_shards(finder, shards))
+        source = weights_source("a DCP safetensors folder", _read_shards(finder, shards))
+        source.lacks_shapes = True
+        return source
     if _METADATA not in present and not any(name.endswith(".distcp") for name in present):
         return None
     tree = read_tree(finder, "")

@@ -1,8 +1,8 @@
 """Plain names for another tool's weights and optimizer state, as far as the files alone settle them."""
 
 import functools
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -83,10 +83,11 @@ def plainly_named(value: Any) -> Any:
     return respelled(value, without_wrappers)
 
 
-def fits(state: Mapping[Any, Any], shape: Shape) -> bool:
-    """Whether this could be the optimizer state of a parameter with this shape."""
+def fits(state: Mapping[Any, Any], shape: Shape | None) -> bool:
+    """Whether this could be the optimizer state of a parameter with this shape, or of a lazy one that has none."""
     shapes = {tuple(value.shape) for key, value in state.items() if is_tensor(value) and key != "step"}
-    if shape in shapes or not shapes:
+    # LBFGS keeps the state of all its parameters with the first.
+    if shape is None or shape in shapes or not shapes or "func_evals" in state:
         return True
     if shapes == {()}:  # a scalar's, unless the optimizer keeps nothing for each element
         return not any(word in str(key) for key in state for word in ("avg", "momentum", "sum"))
@@ -97,38 +98,23 @@ def fits(state: Mapping[Any, Any], shape: Shape) -> bool:
 
 
 def names_from_weights(optimizer: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[Any, str] | None:
-    """The only names that fit by shape, if each group took its parameters in the module's order.
-
-    Only an OrderedDict is known to be in that order; otherwise the shapes alone must tell the parameters apart.
-    """
+    """Each position's name, if its state's shapes fit only one parameter. Their order is not recorded."""
     first_names = {id(tensor): name for name, tensor in reversed(list(weights.items()))}
-    candidates = [
-        (name, tuple(tensor.shape))
-        for name, tensor in weights.items()
-        if is_tensor(tensor) and first_names[id(tensor)] == name and _may_be_trained(name, tensor.dtype)
-    ]
+    by_shape: defaultdict[Shape, list[str]] = defaultdict(list)
+    for name, tensor in weights.items():
+        if is_tensor(tensor) and first_names[id(tensor)] == name and _may_be_trained(name, tensor.dtype):
+            by_shape[tuple(tensor.shape)].append(name)
     names: dict[Any, str] = {}
-    for group in optimizer["param_groups"]:
-        states = [state_at(optimizer, key) for key in group["params"]]
-        runs = [states] if isinstance(weights, OrderedDict) else [[state] for state in states]
-        found: list[str] = []
-        for run in runs:
-            earliest = _first_fits(run, candidates)
-            if len(earliest) < len(run) or earliest != _first_fits(run[::-1], reversed(candidates))[::-1]:
-                return None
-            found += earliest
-        names.update(zip(group["params"], found, strict=True))
-    return names if len(set(names.values())) == len(parameter_keys(optimizer)) else None
+    for key in parameter_keys(optimizer):
+        fitting = [name for shape, each in by_shape.items() if fits(state_at(optimizer, key), shape) for name in each]
+        if len(fitting) != 1:
+            return None
+        names[key] = fitting[0]
+    return names if len(set(names.values())) == len(names) else None
 
 
 def _may_be_trained(name: str, dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and not name.endswith(_NEVER_TRAINED)
-
-
-def _first_fits(states: Sequence[Mapping[Any, Any]], candidates: Iterable[tuple[str, Shape]]) -> list[str]:
-    remaining = iter(candidates)
-    found = [next((name for name, shape in remaining if fits(state, shape)), None) for state in states]
-    return [name for name in found if name is not None]
 
 
 def _is_entry(node: Any) -> bool:

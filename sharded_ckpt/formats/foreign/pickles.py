@@ -109,6 +109,8 @@ class Parser:
         name = node.name
         if name == "collections.OrderedDict" and not args:
             return OrderedDict()
+        if name == "collections.OrderedDict" and len(args) == 1 and type(args[0]) is list:  # as Python 2 wrote it
+            return OrderedDict((_key(key), value) for key, value in args[0])
         if name == "torch.Size" and len(args[0]) <= MAX_DIMENSIONS:
             return torch.Size(args[0])
         if name == "_codecs.encode" and len(args) == 2 and args[1] == "latin1":  # how protocol 2 spells bytes

@@ -9,7 +9,12 @@ from sharded_ckpt.formats.safetensors_header import MAX_HEADER_BYTES, SAFETENSOR
 from sharded_ckpt.memory import DTYPES
 from sharded_ckpt.state.stored import StoredTensor
 
-_NEWER = {"F8_E8M0": "float8_e8m0fnu", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
+_NEWER = {
+    "F4": "float4_e2m1fn_x2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()} | {
     name: DTYPES[ours] for name, ours in _NEWER.items() if ours in DTYPES
 }
@@ -35,6 +40,8 @@ def parse(file: Span) -> Header:
             if listed.dtype not in _DTYPES:
                 raise UnreadableError(f"{file.where} holds {name} as {listed.dtype}, which we cannot read. Convert it.")
             dtype, shape = _DTYPES[listed.dtype], counts(listed.shape)
+            if listed.dtype == "F4":  # the header counts values, and torch counts pairs of them
+                shape = (*shape[:-1], shape[-1] // 2)
             start, stop = counts(listed.data_offsets)
             if stop - start != math.prod(shape) * dtype.itemsize:
                 raise damaged(file.where, f"the bytes of {name} do not fit its shape")

@@ -24,6 +24,10 @@ from sharded_ckpt.state.stored import StoredTensor
 from sharded_ckpt.state.tree import PerRank, map_tree
 from sharded_ckpt.storage.base import Folder
 
+SHAPES_UNKNOWN = (
+    "These files record neither the tensors' whole shapes nor the number of ranks, so tensors come out short if the "
+    "last rank's file is missing. Check the number of files, or load into a model, which checks every shape."
+)
 _INERT = (Call, Global, torch_file.Storage)
 _MODULES_AND_OPTIMIZERS = ("model", "state_dict", "optimizer")
 
@@ -86,6 +90,7 @@ class ForeignSource(Source):
     world_size: int | None = None
     files: Mapping[str, FileFacts] = field(default_factory=dict)
     flattened: bool = False  # the format turns dicts' keys into text, and drops empty dicts
+    lacks_shapes: bool = False  # so only a live tensor can show that a last piece is missing
 
     def entries(self) -> list[Any]:
         return list(self.contents)
@@ -102,6 +107,8 @@ class ForeignSource(Source):
             # Another object may hold a wrapped module's state_dict, and expect it back as it was.
             if view.world_size is None or str(key).startswith(_MODULES_AND_OPTIMIZERS):
                 tree[key] = names.map_entries(value, names.plainly_named)
+        if self.lacks_shapes and view.world_size is None:
+            warn(SHAPES_UNKNOWN)
         return _named_by_shape(tree) if view.world_size is None else tree
 
     def inventory(self) -> tuple[list[StoredTensor], list[CheckpointError]]:

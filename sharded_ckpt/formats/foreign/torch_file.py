@@ -31,7 +31,7 @@ from sharded_ckpt.formats.foreign.spans import (
 )
 from sharded_ckpt.planning.boxes import KeyPath, Shape
 from sharded_ckpt.planning.boxes import span as span_of
-from sharded_ckpt.state.stored import StoredTensor
+from sharded_ckpt.state.stored import StoredTensor, as_trainable
 from sharded_ckpt.state.tree import is_plain_container, map_tree
 
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -290,18 +290,18 @@ def _require_our_byte_order(file: Span, order: str) -> None:
 
 def _bounded_copy(root: Any, room: int) -> Any:
     """A pickle's containers may be shared or hold themselves. This is a tree, which anyone may walk."""
-    visited = itertools.count(1)
+    visited, trainable = itertools.count(1), functools.cache(as_trainable)
 
     def enter(path: KeyPath, node: Any) -> bool:
         if next(visited) > room or len(path) > MAX_DEPTH:
             raise ValueError(f"it contains itself, repeats itself without bound, or is nested over {MAX_DEPTH} deep")
         return is_plain_container(node)
 
-    def without_parameter_class(path: KeyPath, leaf: Any) -> Any:
+    def as_marked_tensor(path: KeyPath, leaf: Any) -> Any:
         is_parameter = type(leaf) is Call and leaf.name in _PARAMETERS and type(leaf.args[0]) is StoredTensor
-        return leaf.args[0] if is_parameter else leaf
+        return trainable(leaf.args[0], True, leaf.args[1] is True) if is_parameter else leaf
 
-    return map_tree(root, without_parameter_class, enter, keys_too=True)
+    return map_tree(root, as_marked_tensor, enter, keys_too=True)
 
 
 def parse_dict(file: Span) -> dict[Any, Any]:

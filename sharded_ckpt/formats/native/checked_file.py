@@ -43,9 +43,6 @@ class CheckedFile:
     def data_bytes(self) -> int:
         return self.covered - self._data_start
 
-    def addresses(self) -> set[str]:
-        return {name.rpartition("@")[0] for name in self._listing if name != CHECKSUMS}
-
     def find(self, address: Hashable, box: Box, dtype: torch.dtype) -> int | None:
         """Where a box starts; None if the file does not hold it with this dtype and size."""
         if (listed := self._listing.get(f"{address}{piece_suffix(box.offset)}")) is None:

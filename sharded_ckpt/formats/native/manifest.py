@@ -18,7 +18,7 @@ from sharded_ckpt.state.tree import MAX_TREE_DEPTH
 from sharded_ckpt.storage.base import Folder
 
 MANIFEST = "sharded_ckpt.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KNOWN_FEATURES: frozenset[str] = frozenset()
 
 MAX_MANIFEST_BYTES = 2**28
@@ -35,7 +35,7 @@ NO_VALUE = msgspec.Raw()
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Counts = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
-Kind = Literal["tensor", "tie", "value", "blob", "dict", "ordered", "list", "tuple", "union", "module"]
+Kind = Literal["tensor", "tie", "value", "blob", "dict", "ordered", "list", "tuple", "container", "union", "module"]
 
 
 class NewerFormatError(CheckpointError):
@@ -79,6 +79,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     stamp: Digest | None = None  # set if rank 0 saved alone, and the other ranks may have added supplements
     step: Count | None = None
     producer: str | None = None
+    by_name: list[str] = []  # optimizers whose state the supplements add to, parameter by parameter
     companions: list[str] = []  # files that a host or its hooks wrote beside ours as part of this save
 
 
@@ -107,8 +108,8 @@ def decode(data: bytes, where: str) -> Manifest:
         if preamble.format_version > FORMAT_VERSION or unknown:
             needs = f"the features {unknown}" if unknown else f"format version {preamble.format_version}"
             raise NewerFormatError(
-                f"{where} was written by a newer sharded-ckpt: it needs {needs}, and this one reads format version "
-                f"{FORMAT_VERSION}. Upgrade with `pip install --upgrade sharded-ckpt`."
+                f"{where} was written by a newer sharded-ckpt: it needs {needs}, and this one reads format versions up "
+                f"to {FORMAT_VERSION}. Upgrade with `pip install --upgrade sharded-ckpt`."
             )
         _check_seal(data)
         manifest = msgspec.json.decode(data, type=Manifest)
@@ -116,6 +117,13 @@ def decode(data: bytes, where: str) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise damaged(where, str(error)) from error
     return manifest
+
+
+def require_readable(data: bytes) -> None:
+    try:
+        _check_contents(msgspec.json.decode(data, type=Manifest))
+    except ValueError as error:
+        raise CheckpointError(f"its manifest could not be read back ({error}). Leave that value out.") from error
 
 
 class _FileList(msgspec.Struct):

@@ -13,8 +13,9 @@ from sharded_ckpt.formats.native.data_file import path_name
 from sharded_ckpt.formats.native.manifest import Entry
 from sharded_ckpt.memory import bytes_of, dtype_named
 from sharded_ckpt.planning.boxes import Box, KeyPath, dotted
+from sharded_ckpt.state.identities import IDENTITIES, restore_identities
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import RANDOM_STREAMS
+from sharded_ckpt.state.tree import RANDOM_STREAMS, SPECIAL_CONTAINERS, like
 from sharded_ckpt.storage.base import Folder
 
 
@@ -38,7 +39,11 @@ class NativeSource(Source):
         return NativeSource, (self._data, self.where)
 
     def entries(self) -> list[Any]:
-        return list(dict.fromkeys(entry.path[0] for entry in self.manifest.entries if len(entry.path) == 1))
+        return list(
+            dict.fromkeys(
+                entry.path[0] for entry in self.manifest.entries if len(entry.path) == 1 and entry.path[0] != IDENTITIES
+            )
+        )
 
     def tree(self, view: TreeRequest) -> dict[Any, Any]:
         return _TreeBuilder(self, view).build()
@@ -87,10 +92,18 @@ class _TreeBuilder:
         self._blobs: dict[KeyPath, bytes] = {}
 
     def build(self) -> dict[Any, Any]:
-        keys = [key for key in self._children[()] if self._view.entries is None or key in self._view.entries]
+        keys = [
+            key
+            for key in self._children[()]
+            if self._view.entries is None or key in self._view.entries or key == IDENTITIES
+        ]
         if any(entry.kind == "blob" for entry in self._entries):
             self._read_blobs(set(keys))
-        return {key: self._node((key,)) for key in keys}
+        tree = {key: self._node((key,)) for key in keys}
+        if IDENTITIES in tree:
+            with self._well_formed((IDENTITIES,)):
+                restore_identities(tree, tree.pop(IDENTITIES))
+        return tree
 
     def _read_blobs(self, keys: set[str | int]) -> None:
         paths = dict.fromkeys(entry.path for entry in self._entries if entry.kind == "blob" and entry.path[0] in keys)
@@ -147,12 +160,17 @@ class _TreeBuilder:
             return self._tensor(number, version, borrowed=borrowed)
         if entry.kind in ("union", "module"):
             return self._union(entry)
-        if borrowed and path[-1] != RANDOM_STREAMS:
+        if borrowed and path[-1] not in (RANDOM_STREAMS, IDENTITIES):
             self._view.borrowed.append(dotted(path))
         value = self._value(path, self._blobs[path] if entry.kind == "blob" else entry.value)
         if entry.kind in ("value", "blob"):
             return value
         with self._well_formed(path):
+            if entry.kind == "container":
+                if type(value) not in SPECIAL_CONTAINERS:
+                    raise TypeError("a container was expected")
+                by_key = isinstance(value, dict) and all(map(values.is_path_key, value))
+                return like(value, [self._node((*path, step)) for step in (value if by_key else range(len(value)))])
             if entry.kind in ("list", "tuple"):
                 items = [self._node((*path, index)) for index in range(value)]
                 return items if entry.kind == "list" else tuple(items)
@@ -181,6 +199,7 @@ class _TreeBuilder:
             tensor.per_rank = self._varies(self._at[self._entries[number].path])
             tensor.borrowed = borrowed
             layout = self._entries[number].layout
+            tensor.owner_only = not tensor.per_rank and not self._uniform[layout]
             tensor.elsewhere = self._same_size and self._version_of(self._view.rank, layout) != version
         return self._tensors[number, version]
 
@@ -200,7 +219,7 @@ class _TreeBuilder:
     def _well_formed(self, path: KeyPath) -> Iterator[None]:
         try:
             yield
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, OverflowError, AttributeError, LookupError) as error:
             raise manifest.damaged(self._source.where, f"the entry for {dotted(path)} is malformed") from error
 
 

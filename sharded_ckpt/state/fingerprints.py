@@ -1,0 +1,38 @@
+"""Hashes that show whether tensors on different ranks, or at different times, have the same contents."""
+
+from collections.abc import Sequence
+
+import torch
+import xxhash
+
+from sharded_ckpt.memory import INTEGER_OF_SIZE, ScratchBuffer, bytes_of, host_chunks, is_raw
+
+_OWN_FINGERPRINT_BYTES = 8
+_CHUNK_BYTES = 4 * 2**20
+_SUMMED_ELEMENTS, _MIN_SUMMED_BYTES = 256, 2**16
+
+
+def fingerprint(views: Sequence[torch.Tensor], scratch: ScratchBuffer, *, quick: bool = False) -> int:
+    """Contents that fit are their own fingerprint, so rank 0 can name counters that differ.
+
+    If `quick`, large tensors on a device are first reduced there, and do not have to be copied to the host.
+    """
+    if len(views) == 1 and views[0].nbytes > _OWN_FINGERPRINT_BYTES and is_raw(views[0]):
+        return xxhash.xxh3_64_intdigest(bytes_of(views[0]))
+    reduced = (part for view in views for part in (block_sums(view) if quick and not view.is_cpu else [view]))
+    chunks = (chunk for part in reduced if part.numel() for chunk in host_chunks(part, scratch, _CHUNK_BYTES))
+    if sum(view.nbytes for view in views) <= _OWN_FINGERPRINT_BYTES:
+        return int.from_bytes(b"".join(map(bytes, chunks)), "little")
+    digest = xxhash.xxh3_64()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.intdigest()
+
+
+def block_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The wrapping sum of each block's bit patterns, and the elements left over. Any one changed element shows."""
+    if tensor.nbytes < _MIN_SUMMED_BYTES or tensor.is_complex() or not tensor.is_contiguous():
+        return [tensor]
+    bits = tensor.view(-1).view(INTEGER_OF_SIZE[tensor.itemsize])
+    stop = len(bits) // _SUMMED_ELEMENTS * _SUMMED_ELEMENTS
+    return [bits[:stop].view(-1, _SUMMED_ELEMENTS).sum(1, dtype=bits.dtype), bits[stop:]]
