@@ -48,6 +48,7 @@ class Findings:
     cast: list[str] = field(default_factory=list)
     borrowed: list[str] = field(default_factory=list)  # per-rank values taken from another rank
     notes: list[str] = field(default_factory=list)  # anything else that could not carry over
+    inexact: list[str] = field(default_factory=list)  # errors that only the values show, unless `strict` is off
     problems: list[str] = field(default_factory=list)  # errors whatever `strict` says
     ran_loading_code: bool = False  # a module's own, which may have changed the module already
 

@@ -208,9 +208,9 @@ class OptimizerRestore:
             same = all(value == values[0] for value in values)
             agreed[key] = values[0] if same else max(values)
             if not same:
-                self._plan.findings.notes.append(
-                    f"parameters in one flat buffer of {dotted(self._path)} had different values of {key!r}, and all "
-                    f"continue from the largest, {float(agreed[key]):g}"
+                self._plan.findings.inexact.append(
+                    f"parameters in one flat buffer of {dotted(self._path)} had different values of {key!r}, and can "
+                    f"only all continue from the largest, {float(agreed[key]):g}"
                 )
         return agreed
 

@@ -131,9 +131,7 @@ class Load:
         for action in plan.after:
             action()
         size, self._read_early = sum(want.target.nbytes for want in plan.wants) + self._read_early, 0
-        notes, size = team.decide(
-            (findings.notes, size), lambda each: (_merged(notes for notes, _ in each), sum(size for _, size in each))
-        )
+        notes, size = team.decide((findings.notes, findings.inexact, size), functools.partial(_outcome, strict=strict))
         self._bytes += size
         self._findings.missing += checked.missing
         self._findings.unexpected[None] += checked.unexpected[None]
@@ -195,6 +193,14 @@ class Load:
             f"{text} Its entries are {some(map(str, self.checkpoint.source.entries()), 16)}. If a prefix changed, pass "
             "rename={'stored.': 'live.'}; to load only what matches, pass strict=False."
         )
+
+
+def _outcome(reports: list[tuple[list[str], list[str], int]], *, strict: bool) -> tuple[list[str], int]:
+    notes, inexact, sizes = zip(*reports, strict=True)
+    if strict and any(inexact):
+        fix = "Give them optimizer groups of their own, resume under DDP or FSDP2, or accept that with strict=False."
+        raise shared(CheckpointMismatchError(f"{_merged(inexact)[0]}. {fix}"))
+    return _merged([*notes, *inexact]), sum(sizes)
 
 
 def _give_new_ranks_streams(team: Team, tree: dict[Any, Any], saved_size: int) -> None:

@@ -89,6 +89,7 @@ def optimizer_by_name(
         return _without_prefix(stored, [name for group in groups for name, _ in group], rename)
     groups = [[(_before_rename(name, rename), shape) for name, shape in group] for group in groups]
     _require_distinct_groups(stored, groups, access.optimizer.param_groups)
+    _require_same_order(groups, sole_weights, live, rename)
     return name_positions(stored, groups, sole_weights)
 
 
@@ -156,6 +157,25 @@ def _require_distinct_groups(stored: Mapping[str, Any], groups: Sequence[Group],
         trials = ((a, a), (b, b), (a, b), (b, a))
         if swapped > kept and all(_match(stored, saved[old], groups[new]) for old, new in trials):
             raise _unsettled(f"groups {a} and {b} have equal shapes, and each has the other's settings")
+
+
+def _require_same_order(
+    groups: Sequence[Group], weights: Mapping[str, Any], live: LiveState, rename: Mapping[str, str]
+) -> None:
+    """If two layers of one shape have changed places in the model, their positions may have changed too."""
+    if not getattr(weights, "_metadata", None) or len(live.models) != 1:  # only a state_dict keeps the model's order
+        return
+    with next(iter(live.models.values())).plain() as module:
+        now = {_before_rename(name, rename): place for place, name in enumerate(module.state_dict())}
+    then = {name: place for place, name in enumerate(weights)}
+    for group in groups:
+        for shape in {shape for _, shape in group}:
+            alike = sorted(
+                (name for name, each in group if each == shape and name in now and name in then), key=now.__getitem__
+            )
+            for first, second in itertools.pairwise(alike):
+                if then[first] > then[second]:
+                    raise _unsettled(f"{first} and {second} have equal shapes, and have changed places in the model")
 
 
 def _agreement(saved: Mapping[str, Any], live: Mapping[str, Any]) -> int:

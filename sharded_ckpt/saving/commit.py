@@ -62,11 +62,11 @@ class Commit:
     def publish_manifest(self, data: bytes, *, keep_supplements: bool) -> None:
         """Put the manifest on every disk, and then delete what it replaces. Only a disk's leader needs `data`."""
         team, several_disks = self._team, any(self.disks)
-        obsolete = []
+        others = []
         if self.leads_disk:
             with self._claim_needed():
                 self.folder.reserve(self._claim, data)
-            obsolete = [each for each in self._files(own=False) if each.claimant is None]
+            others = self._files(own=False)
         if several_disks:
             team.barrier()  # every copy is synced, and every disk had room for the manifest
         team.advance()
@@ -82,6 +82,9 @@ class Commit:
                 raise
         if several_disks:
             team.barrier()  # every disk has the new manifest, so the old save is no longer needed
+        # A save that still had its claim may yet commit there, so its files are left for the next save to delete.
+        spared = {each.save_id for each in others if each.claimant is not None and self.folder.publishes_late}
+        obsolete = [each for each in others if each.claimant is None and each.save_id not in spared]
         self._clear_away(obsolete, keep_supplements=keep_supplements)
 
     def shut_out_rivals(self) -> None:

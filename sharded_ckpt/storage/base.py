@@ -31,6 +31,7 @@ class Folder(ABC):
     path: str
     parallel_reads: int  # how many reads in flight suit this storage
     is_remote: bool  # then it has no links, and a reader's window takes memory
+    publishes_late = False  # whether `publish` may still take effect just after its claim has been deleted
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"

@@ -60,6 +60,7 @@ class RemoteFolder(Folder):
         self.path = url
         self._filesystem = filesystem
         self._is_object_store = bool(filesystem.async_impl)
+        self.publishes_late = True
 
     def kind(self) -> Literal["missing", "file", "folder"]:
         info = self._info(self.path)

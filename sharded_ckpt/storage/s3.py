@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from sharded_ckpt.reporting import warn
 from sharded_ckpt.storage.base import ByteSink
 from sharded_ckpt.storage.remote import SMALLEST_PART, RemoteFolder
 
@@ -107,12 +106,9 @@ class S3Folder(RemoteFolder):
             raise FileNotFoundError(self / claim)
         try:
             self._request(name, "put_object", Body=data, **(self._unchanged or {}))
+            self.publishes_late = False
         except OSError as error:
             if error.errno == errno.ENOSYS:
-                warn(
-                    f"The server of {self.path} has no conditional writes, so two jobs must never save there at once.",
-                    once="no conditional writes",
-                )
                 self._request(name, "put_object", Body=data)
             elif _code_of(error) not in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
                 raise

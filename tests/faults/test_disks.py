@@ -8,12 +8,16 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
+import torch
 import torch.distributed as dist
 
 import sharded_ckpt
 from sharded_ckpt.saving import commit
-from sharded_ckpt.storage import local
+from sharded_ckpt.saving.request import SaveRequest
+from sharded_ckpt.saving.saver import Saver
+from sharded_ckpt.storage import local, remote
 from tests.faults.journal import snapshot
 from tests.storage.states import before, debris, loaded_step, nodes, on_rank_0, save
 from tests.support import ranks
@@ -164,6 +168,26 @@ def test_two_jobs_that_save_to_one_path_never_mix(tmp_path, disks):
     first, second = two_jobs(job, nodes(tmp_path, *disks))
     steps = ranks.run(2, lambda: [loaded_step(f"ckpt-{number}") for number in rounds], cwds=nodes(tmp_path, *disks))
     assert set(the_same(steps)) <= {1, 2} and all(map(max, first, second))
+
+
+def test_a_store_without_conditional_writes_keeps_the_files_of_a_job_that_may_yet_commit(tmp_path):
+    def job():
+        url, put = f"memory://{tmp_path.name}/ckpt", remote.RemoteFolder._put
+
+        def after_the_other_job(folder, name, data):
+            if data:  # the manifest, whose claim this job has just found
+                remote.RemoteFolder._put = put
+                other = Saver().submit(SaveRequest(url, lambda: ({"w": torch.zeros(3)}, {}), {}, "test"))
+                assert other.done()
+            put(folder, name, data)
+
+        remote.RemoteFolder._put = after_the_other_job
+        sharded_ckpt.save(url, {"w": torch.ones(3)})
+        assert sharded_ckpt.read(url)["w"].tolist() == [1, 1, 1]
+        sharded_ckpt.save(url, {"w": torch.ones(3)})
+        return len(fsspec.filesystem("memory").ls(url))
+
+    assert ranks.run(1, job) == [2]
 
 
 def test_two_jobs_that_each_win_on_one_disk_keep_each_others_files(tmp_path):

@@ -95,6 +95,12 @@ def test_an_unsettled_match_is_refused_before_anything_changes(tmp_path, before,
     assert_identical(model.state_dict(), twins(1).state_dict())
 
 
+def test_layers_that_changed_places_in_the_model_are_refused(tmp_path):
+    saved_after_a_step(tmp_path / "a.pt", forwards)
+    reordered = nn.ModuleDict({name: nn.Linear(3, 3) for name in "021"})
+    assert "have changed places in the model" in error_of(loaded, tmp_path / "a.pt", forwards, reordered)
+
+
 def test_read_keeps_positions_that_it_cannot_settle(tmp_path):
     saved_after_a_step(tmp_path / "a.pt", layers(1))
     with pytest.warns(UserWarning, match="stays keyed by position"):

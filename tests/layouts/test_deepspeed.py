@@ -1,5 +1,7 @@
 """What is particular to DeepSpeed: masters, frozen weights, the engine's own state, and what is refused."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -174,12 +176,25 @@ def an_engine_with_no_optimizer_holds_weights(folder):
 
 def weights_loaded_past_the_engine_reach_the_masters(folder):
     sharded_ckpt.save(folder, {"model": Net(0)})
-    assert "Pass the engine" in error_of(sharded_ckpt.load, folder, {"model": start("zero2-fp32").model.module})
+    for layout in ("zero2-fp32", "zero0-bf16", "zero0-fp16"):
+        run = start(layout)
+        assert "Pass the engine" in error_of(sharded_ckpt.load, folder, {"model": run.model.module})
     for layout in ("zero2-offload", "zero3-offload"):
         run = start(layout, seed=1)
         sharded_ckpt.load(folder, {"model": run.model.module})
         assert run.train(range(3)) == pytest.approx(start("ddp").train(range(3)), rel=1e-5)
         assert "needs its engine" in error_of(sharded_ckpt.save, folder, run.state | {"model": run.model.module})
+
+
+def one_buffer_cannot_hold_two_step_counts(folder):
+    run = start("ddp")
+    run.train(range(3))
+    next(iter(run.state["optimizer"].state.values()))["step"] -= 2  # as if it had been unfrozen later
+    sharded_ckpt.save(folder, run.state)
+    assert "different values of 'step'" in error_of(sharded_ckpt.load, folder, start("zero2-fp32").state)
+    with warnings.catch_warnings(action="ignore"):
+        report = sharded_ckpt.load(folder, start("zero2-fp32").state, strict=False)
+    assert any("the largest, 3" in note for note in report.not_carried)
 
 
 def one_buffer_holds_each_group(folder):
@@ -236,6 +251,7 @@ def test_deepspeed(tmp_path):
         an_engine_with_no_optimizer_holds_weights,
         weights_loaded_past_the_engine_reach_the_masters,
         one_buffer_holds_each_group,
+        one_buffer_cannot_hold_two_step_counts,
         any_handle_on_the_optimizer_works,
         what_cannot_be_stored_is_refused,  # last, since it leaves DeepSpeed's global groups changed
     )

@@ -9,7 +9,7 @@ import torch
 import sharded_ckpt
 from tests.storage.states import loaded_step, save, table
 from tests.support import ranks
-from tests.support.ranks import error_of, our_warnings, the_same
+from tests.support.ranks import error_of, the_same
 from tests.support.s3 import HANG_UP, Proxy
 
 MiB = 2**20
@@ -131,15 +131,10 @@ def test_a_commit_that_another_job_overtakes_is_refused(bucket):
         assert loaded_step(bucket.url, storage_options=bucket.options) == 3 and len(bucket.keys()) == 2
 
 
-def test_a_server_without_conditional_writes_works_with_a_warning(bucket):
-    def job(options):
-        with our_warnings() as said:
-            save(bucket.url, 1, storage_options=options)
-        return said
-
+def test_a_server_without_conditional_writes_works(bucket):
     with Proxy(bucket, lambda request: 501 if "If-None-Match" in request.headers else None) as proxy:
-        ((warning,),) = ranks.run(1, job, proxy.bucket.options)
-    assert "no conditional writes" in warning and loaded_step(bucket.url, storage_options=bucket.options) == 1
+        ranks.run(1, lambda options: save(bucket.url, 1, storage_options=options), proxy.bucket.options)
+    assert loaded_step(bucket.url, storage_options=bucket.options) == 1
 
 
 def test_a_wrong_bucket_or_key_is_a_clear_error(bucket):

@@ -1,6 +1,7 @@
 """A DeepSpeed engine as a plain model whose weights are the fp32 masters."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,8 @@ from sharded_ckpt.adapters.model import Model, ParameterPart
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.state.shards import Peers, StandIn, peers_of, whole_shards
+
+_ENGINE = "deepspeed.runtime.engine"
 
 
 def peel(engine: Any, model: Model) -> nn.Module:
@@ -44,7 +47,8 @@ def expose_without_engine(root: nn.Module, modules: Iterable[nn.Module], model: 
     """An engine's module by itself, or one built under `zero.Init`, offers the weights that it computes with."""
     stand_ins: dict[int, StandIn] = {}
     parameters = {}
-    for module in (each for each in modules if "deepspeed" in sys.modules and each not in model.in_engine):
+    outside = [each for each in modules if "deepspeed" in sys.modules and each not in model.in_engine]
+    for module in outside:
         _substitute(module, stand_ins, model)
         parameters.update({id(each): each for each in module._parameters.values()})
     model.before_load.append(functools.partial(_drop_gathered_copies, list(parameters.values())))
@@ -56,11 +60,20 @@ def expose_without_engine(root: nn.Module, modules: Iterable[nn.Module], model: 
     }
     # Or the next step would put the old masters back over what was loaded.
     model.after_load += [owner.refresh_fp32_params for owner in owners.values()]
-    if not owners and any(hasattr(each, "_hp_mapping") for each in parameters.values()):
+    if not owners and (
+        any(hasattr(each, "_hp_mapping") for each in parameters.values()) or any(map(_has_masters, outside))
+    ):
         model.cannot_load = (
             "belongs to a DeepSpeed engine, whose master weights would undo the load at the next step. "
             "Pass the engine as the model."
         )
+
+
+def _has_masters(module: nn.Module) -> bool:
+    """At stage 0 only the forward hook that an engine gives its module leads back to it."""
+    hooks = (each for each in module._forward_pre_hooks.values() if getattr(each, "__module__", "") == _ENGINE)
+    engines = (inspect.getclosurevars(each).nonlocals.get("self") for each in hooks if inspect.isfunction(each))
+    return any(is_wrapper(getattr(each, "optimizer", None)) for each in engines)
 
 
 def _expose(master: Master, replicas: Peers, model: Model) -> dict[int, StandIn]:
