@@ -46,6 +46,7 @@ TRAINER = PatchTable(
             Patch("Trainer.train", "self resume_from_checkpoint", "trainer.train"),
             Patch("Trainer._save_checkpoint", "self model trial", "trainer.dispatch"),
             Patch("Trainer.save_model", "self output_dir", "trainer.dispatch", called_by="Trainer"),
+            Patch("Trainer._save", "self output_dir state_dict"),
             Patch("Trainer._save_optimizer_and_scheduler", "self output_dir", "trainer.dispatch"),
             Patch("Trainer._save_scaler", "self output_dir", "trainer.dispatch"),
             Patch("Trainer._save_rng_state", "self output_dir", "trainer.dispatch"),
@@ -65,6 +66,13 @@ TRAINER = PatchTable(
         ],
     },
 )
+# The functions that write weights, by module. They are replaced while a Trainer's checkpoint is laid out. If one is
+# bypassed, the host's attempt fails on tensors that have no data, and it then writes the weights by itself.
+WEIGHT_WRITERS = {
+    "transformers.modeling_utils": "safe_save_file",
+    "peft.peft_model": "safe_save_file",
+    "safetensors.torch": "save_file",
+}
 
 
 def attach(module: ModuleType) -> None:

@@ -4,27 +4,16 @@ from typing import Any
 
 import torch
 
-from sharded_ckpt.integration.state import Model
+from sharded_ckpt.integration.state import Model, frozen_names
 
 
 def is_peft(model: Any) -> bool:
     return hasattr(model, "peft_config")
 
 
-def active_config(model: Any) -> Any:
-    adapters = model.active_adapters  # a method after transformers' `add_adapter`, and a list on a PeftModel
-    return model.peft_config[(adapters() if callable(adapters) else adapters)[0]]
-
-
 def frozen_base(model: Any, unwrapped: Model) -> list[str]:
-    if not is_peft(model):
-        return []
-    with unwrapped.plain() as module:
-        return [
-            name
-            for name, parameter in module.named_parameters(remove_duplicate=False)
-            if not parameter.requires_grad and set(model.peft_config).isdisjoint(name.split("."))
-        ]
+    adapters = set(getattr(model, "peft_config", ()))
+    return [name for name in frozen_names(unwrapped) if adapters.isdisjoint(name.split("."))] if is_peft(model) else []
 
 
 def left_out_of_a_save(model: Any, unwrapped: Model, weights: dict[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from accelerate_ckpt import entries, hooks
+from accelerate_ckpt import entries, hooks, state_files
 from accelerate_ckpt.entries import CUSTOM, ITERATION, STEP
 from accelerate_ckpt.errors import BadRequestError, MissingCheckpointError
 from accelerate_ckpt.state_load import StateLoad
@@ -21,7 +21,7 @@ from sharded_ckpt.integration.checkpoints import (
     as_text,
     saver,
 )
-from sharded_ckpt.integration.state import LiveState, identity, is_dense, is_optimizer
+from sharded_ckpt.integration.state import LiveState, frozen_names, identity, is_dense, is_optimizer
 
 _NAME = r"checkpoint_([0-9]+)"
 _STOCK_FILES = HostFiles(
@@ -30,6 +30,7 @@ _STOCK_FILES = HostFiles(
     r"(pytorch_model(_fsdp)?|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?(_rank\d+)?\.bin"
     r"|scaler\.pt|(random_states|custom_checkpoint)_\d+\.pkl",
     sharded_folders=r"pytorch_model(_fsdp)?(_\d+)?|optimizer_\d+",
+    required=(r"random_states_0\.pkl",),
 )
 
 
@@ -46,7 +47,7 @@ class StateCheckpoints:
     def save_state(
         self, accelerator: Any, output_dir: PathLike | None = None, safe_serialization: bool = True, **kwargs: Any
     ) -> Path | str:
-        """The other arguments choose among stock's file formats, and have no meaning for ours."""
+        """Stock passes the other arguments on to DeepSpeed."""
         saver.settle()
         project, alone = accelerator.project_configuration, entries.is_replicated(accelerator)
         if project.automatic_checkpoint_naming:
@@ -67,7 +68,19 @@ class StateCheckpoints:
             STEP: accelerator.step,
             ITERATION: project.iteration,
         }
-        request = self.host.request(path, tree, {} if alone else live.replicas, companions=written_by_hooks())
+        if kwargs.get("exclude_frozen_parameters") and accelerator.distributed_type.name == "DEEPSPEED":
+            for key in entries.keyed("model", accelerator._models):
+                for name in frozen_names(live.models[key,]):
+                    tree[key].pop(name, None)
+        files, companions = None, written_by_hooks()
+        # Stock cannot write to a URL, so nothing expects its files there.
+        if self.host.options.is_portable(state_files.stock_is_unsharded(accelerator) and not folder.is_remote):
+            files = state_files.files_for(accelerator, live, safe_serialization=safe_serialization)
+            ranks = range(accelerator.num_processes) if accelerator.is_main_process else [accelerator.process_index]
+            companions += map(state_files.random_file_name, ranks)
+        request = self.host.request(
+            path, tree, {} if alone else live.replicas, companions=companions, stock_files=files
+        )
         if alone:
             self._lone.save(
                 request,
@@ -79,6 +92,17 @@ class StateCheckpoints:
             saver.submit(request)
         if accelerator.is_main_process or not alone:
             saver.after_commit(delete_stock_files)
+        if files is not None:
+            if (
+                alone
+                and project.save_on_each_node
+                and accelerator.is_local_main_process
+                and not accelerator.is_main_process
+            ):
+                state_files.copy_for_this_node(path, files.contents(tree))
+            self.host.write_beside(
+                path, state_files.random_file_name(accelerator.process_index), state_files.random_file(tree)
+            )
         if project.automatic_checkpoint_naming and project.total_limit is not None:
             self._rotate(accelerator, alone=alone)
         project.iteration += 1
@@ -100,17 +124,18 @@ class StateCheckpoints:
     ) -> None:
         if map_location not in (None, "cpu", "on_device"):  # state is loaded in place, so both mean the same
             raise TypeError(f"Unsupported optimizer map location passed: {map_location!r}. Use 'cpu' or 'on_device'.")
-        given = self.host.with_options(weights_only=(load_kwargs or {}).get("weights_only")).given
         path = self._latest(accelerator) if input_dir is None else os.path.expanduser(as_text(input_dir))
         if path is None:
             return
+        host = self.host.for_path_of_each_rank(path) if entries.is_replicated(accelerator) else self.host
+        given = host.with_options(weights_only=(load_kwargs or {}).get("weights_only")).given
         skipped = ("optimizer",) * (load_module_only or not load_optimizer_states)
         skipped += ("scheduler",) * (load_module_only or not load_lr_scheduler_states)
         try:
             loading = StateLoad(accelerator, path, given, skipped)
         except CheckpointNotFoundError as error:
             # As on stock, a folder that exists is no ValueError: it may be the parent of the checkpoints.
-            if self.host.decide(f"load {path}", self.host.folder(path).kind() != "missing", any):
+            if host.decide(f"load {path}", self.host.folder(path).kind() != "missing", any):
                 raise
             raise MissingCheckpointError(str(error)) from None
         if loading.resume.rank == 0:

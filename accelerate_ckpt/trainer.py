@@ -34,6 +34,9 @@ def train(
             (module, "sort_checkpoints") if hasattr(module, "sort_checkpoints") else (trainer, "_sorted_checkpoints")
         )
         stack.enter_context(shadowed(owner, **{name: functools.partial(saves.sort_checkpoints, getattr(owner, name))}))
+        if loads.has_own_loader("_load_best_model"):
+            load_best = functools.partial(loads.around_own_best_loader, trainer._load_best_model)
+            stack.enter_context(shadowed(trainer, _load_best_model=load_best))
         path = stack.enter_context(loads.resuming_from(resume_from_checkpoint))
         if loads.is_resuming:
             stack.enter_context(shadowed(module, deepspeed_load_checkpoint=loads.deepspeed_load_checkpoint))

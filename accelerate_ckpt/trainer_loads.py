@@ -1,16 +1,19 @@
 """A Trainer's loads. Most methods stand in for the Trainer's of the same name, and are given that call as `stock`."""
 
 import dataclasses
+import json
 import os
+import sys
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from accelerate_ckpt import peft_weights
 from accelerate_ckpt.entries import RANDOM
 from accelerate_ckpt.errors import BadRequestError, MissingCheckpointError
+from accelerate_ckpt.published_weights import under_live_names
 from accelerate_ckpt.trainer_folder import (
     NAME,
     RANDOM_FILES,
@@ -21,11 +24,14 @@ from accelerate_ckpt.trainer_folder import (
     plain_model,
 )
 from sharded_ckpt import CheckpointNotFoundError
-from sharded_ckpt.integration.checkpoints import MANIFEST, HostCheckpoints, Status, as_text, saver, warn
+from sharded_ckpt.integration.checkpoints import HostCheckpoints, Status, as_text, saver, warn
+from sharded_ckpt.integration.patching import shadowed
 from sharded_ckpt.integration.resume import Resume
 from sharded_ckpt.integration.state import GlobalStreams
+from sharded_ckpt.integration.whole_files import on_every_disk
 
 _ADAPTER_CONFIG = "adapter_config.json"
+_TRAINING_FILES = r"optimizer\.(pt|bin)|(global_step\d+|optimizer_0)/.*"
 _MAX_STATE_BYTES = 2**30
 _ENTRIES = ("model", "optimizer", "scheduler", "scaler", RANDOM, STATE_ENTRY)
 
@@ -35,7 +41,8 @@ class TrainerLoads:
         self._trainer, self._host = trainer, host
         self._resume: Resume | None = None  # until training begins
         self._shown_path: str | None = None  # the folder that stock believes it is resuming from
-        self._resumed_path = ""
+        self._resumed_path = self._left_to_stock = ""
+        self._best_paths = "", ""  # as a subclass is shown it, and as it was saved
         self._streams: Any = None
 
     @property
@@ -51,23 +58,44 @@ class TrainerLoads:
             return
         path = self._host.decide(f"load {path}", as_text(path), lambda paths: paths[0])
         if self._is_stock_adapter(path):
-            yield path
+            with on_every_disk(path, self._host.given, "") as path:
+                self._left_to_stock = path
+                yield path
             return
         resume = self._resume = self._open(path, _ENTRIES)
         self._resumed_path = path
         folders = resume.checkpoint.folders
         own = folders[0].read(STATE_FILE, _MAX_STATE_BYTES) if folders else None
-        if not (text := resume.tree.get(STATE_ENTRY)):
+        # People edit that file, to change an interval or forget the best checkpoint.
+        if not (
+            text := self._host.decide(f"load {path}", own if resume.rank == 0 else None, _if_json)
+            or resume.tree.get(STATE_ENTRY, "").encode()
+        ):
             raise BadRequestError(f"{path} was not saved by a Trainer: it has no {STATE_FILE}. Use sharded_ckpt.load.")
         if resume.rank == 0:
             dataclasses.replace(self._host.files, mark=RANDOM_FILES).warn_if_saved_over(self._host.folder(path))
         with ExitStack() as stack:
-            if not self._host.decide(f"load {path}", own == text.encode(), all):
-                # Stock reads its counters from this file on every rank, so each is shown a copy.
-                path = stack.enter_context(tempfile.TemporaryDirectory())
-                Path(path, STATE_FILE).write_text(text, encoding="utf-8")
+            if not self._host.decide(f"load {path}", own == text, all):
+                # Stock reads its counters from this file on every rank, so each is shown a folder that has it.
+                shown = stack.enter_context(tempfile.TemporaryDirectory())
+                Path(shown, STATE_FILE).write_bytes(text)
+                if self.has_own_loader("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state"):
+                    unwanted = "" if self.has_own_loader("_load_optimizer_and_scheduler") else _TRAINING_FILES
+                    whole = Path(stack.enter_context(on_every_disk(path, self._host.given, unwanted))).absolute()
+                    for each in (each for each in whole.iterdir() if each.name != STATE_FILE):
+                        Path(shown, each.name).symlink_to(each)
+                path = shown
             self._shown_path, self._streams = path, resume.tree.get(RANDOM)
             yield path
+
+    def around_own_best_loader(self, load: Callable[[], None]) -> None:
+        """A subclass that reads the best checkpoint by itself is shown the folder on every rank."""
+        state = self._trainer.state
+        saver.settle()
+        with on_every_disk(state.best_model_checkpoint, self._host.given, _TRAINING_FILES) as path:
+            self._best_paths = path, state.best_model_checkpoint
+            with shadowed(state, best_model_checkpoint=path):
+                load()
 
     def load_from_checkpoint(self, stock: StockCall, resume_from_checkpoint: Any, model: Any = None) -> None:
         self._load(stock, resume_from_checkpoint, "model", model=model)
@@ -91,7 +119,7 @@ class TrainerLoads:
 
     def load_best_model(self, stock: StockCall) -> None:
         saver.settle()
-        path = self._trainer.state.best_model_checkpoint
+        path = self._real(self._trainer.state.best_model_checkpoint)
         if self._is_stock_adapter(path):
             stock()
         else:
@@ -126,13 +154,24 @@ class TrainerLoads:
             raise MissingCheckpointError(f"No valid checkpoint found in output directory ({folder})")
         return None if found is None else found.path
 
+    def has_own_loader(self, *methods: str) -> bool:
+        base = sys.modules["transformers.trainer"].Trainer
+        return any(getattr(type(self._trainer), name) is not getattr(base, name) for name in methods)
+
+    def _real(self, path: Any) -> Any:
+        return self._best_paths[1] if path == self._best_paths[0] else path
+
     def _is_being_resumed(self, path: Any) -> bool:
         return self._resume is not None and path == self._shown_path
 
     def _load(self, stock: StockCall | None, path: Any, *keys: str, model: Any = None) -> None:
         """Load these entries from the folder named. `stock` is left one that this rank sees, and that is not ours."""
-        if self._resume is not None and self._is_being_resumed(path):
+        if stock is not None and path == self._left_to_stock:
+            stock()
+        elif self._resume is not None and self._is_being_resumed(path):
             self._restore(self._resume, keys, model)
+        elif self._real(path) != path:
+            self._load(None, self._real(path), *keys, model=model)
         elif path is not None and path == self._shown_path != self._resumed_path:  # `auto_find_batch_size` tries again
             self._load(None, self._resumed_path, *keys, model=model)
         elif stock is not None and (path is None or (os.path.isdir(path) and not self._host.is_ours(path))):
@@ -155,6 +194,8 @@ class TrainerLoads:
                 *peft_weights.frozen_base(plain, live.models["model",]),
                 *(getattr(plain, "_keys_to_ignore_on_save", None) or ()),
             )
+            if resume.is_foreign and "model" in tree:
+                tree = tree | {"model": under_live_names(tree["model"], plain, live.models["model",], self._host)}
             resume.restore(live, tree, left_out={f"model.{name}" for name in absent})
         if others := [key for key in keys if key not in ("model", RANDOM)]:
             resume.restore(live_state(trainer, [key for key in others if key in tree]), tree, modules=False)
@@ -162,10 +203,17 @@ class TrainerLoads:
             GlobalStreams().load_state_dict(tree[RANDOM])
 
     def _is_stock_adapter(self, path: str) -> bool:
-        """PEFT renames an adapter's weights as it saves them, so such a folder is left to PEFT."""
-        folder, names = self._host.folder(path), set()
-        if self._trainer.is_world_process_zero() or self._host.options.read_from != "rank0":
-            names = {STATE_FILE}.intersection(folder.files()) | ({MANIFEST} if self._host.is_ours(path) else set())
+        """An unsharded model's adapters are left to PEFT, which also loads those that the model does not have yet."""
+        trainer, folder, names = self._trainer, self._host.folder(path), set()
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            return False
+        if trainer.is_world_process_zero() or self._host.options.read_from != "rank0":
+            listed = [*folder.files(), *folder.folders()]
+            names = {STATE_FILE}.intersection(listed)
+            if self._host.is_ours(path) or any(
+                name.startswith(("global_step", "pytorch_model_fsdp")) for name in listed
+            ):
+                names.add("state that only we can read here")
             # An adapter with a name of its own is in a subfolder.
             if any(each.size(_ADAPTER_CONFIG) for each in (folder, *map(folder.child, folder.folders()))):
                 names.add(_ADAPTER_CONFIG)
@@ -173,3 +221,11 @@ class TrainerLoads:
             _ADAPTER_CONFIG,
             STATE_FILE,
         }
+
+
+def _if_json(texts: list[bytes | None]) -> bytes | None:
+    """Rank 0's, unless it is missing or cut short."""
+    with suppress(ValueError):
+        json.loads(texts[0] or b"")
+        return texts[0]
+    return None

@@ -1,5 +1,6 @@
 """Makes a resumed Trainer draw the batches and random numbers that an uninterrupted one would."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from sharded_ckpt.integration.checkpoints import HostCheckpoints, warn
 from sharded_ckpt.integration.state import GlobalStreams, is_random_state, packed, tensor_of
 
 RANDOM, SHUFFLES, VALIDATION_DUE = "random", "shuffles", "validation_due"
+_SEED, _SEED_VARIABLE = "seed", "PL_GLOBAL_SEED"
 
 
 def capture(fit_loop: Any) -> dict[str, Any]:
@@ -22,7 +25,25 @@ def capture(fit_loop: Any) -> dict[str, Any]:
     loop, batches = fit_loop.epoch_loop, fit_loop.epoch_loop.batch_progress.current
     at_batch_end = fit_loop.trainer.training and batches.completed < batches.processed
     due = at_batch_end and _validation_follows(loop)
-    return {RANDOM: GlobalStreams().state_dict(), VALIDATION_DUE: due, **({SHUFFLES: shuffles} if shuffles else {})}
+    streams = GlobalStreams().state_dict()
+    if fit_loop.trainer.is_global_zero:
+        streams[_SEED] = os.environ.get(_SEED_VARIABLE)
+    return {RANDOM: streams, VALIDATION_DUE: due, **({SHUFFLES: shuffles} if shuffles else {})}
+
+
+def take_entries(checkpoint: dict[str, Any], host: HostCheckpoints) -> dict[str, Any]:
+    """Removes ours from a checkpoint. A run that `seed_everything` gave another seed is a branch, and gets none."""
+    is_ours = is_random_state(checkpoint.get(RANDOM))
+    entries = {key: checkpoint.pop(key) for key in (RANDOM, SHUFFLES, VALIDATION_DUE) if is_ours and key in checkpoint}
+
+    def is_branch(reports: list[tuple[str | None, str | None]]) -> bool:
+        if (now := reports[0][0]) in (None, then := reports[0][1]):
+            return False
+        warn(f"The seed is {now}, and was {then} in the saved run, so the saved random streams are not restored.")
+        return True
+
+    seed = os.environ.get(_SEED_VARIABLE)
+    return {} if host.decide("compare seeds", (seed, entries.get(RANDOM, {}).get(_SEED, seed)), is_branch) else entries
 
 
 def _validation_follows(loop: Any) -> bool:

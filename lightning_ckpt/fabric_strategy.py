@@ -2,17 +2,18 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_ckpt.plugin import trusting
-from lightning_ckpt.shared_strategy import Checkpointing, is_too_large_to_copy
+from lightning_ckpt.plugin import ShardedCheckpointIO, trusting
+from lightning_ckpt.shared_strategy import Checkpointing, is_on_the_web, is_too_large_to_copy
 from sharded_ckpt.integration.checkpoints import PathLike
 from sharded_ckpt.integration.resume import Resume
-from sharded_ckpt.integration.state import LiveState, is_live, walk, with_aliases
+from sharded_ckpt.integration.state import LiveState, contains, is_live, is_sharded, walk, with_aliases
+from sharded_ckpt.integration.stock import StockFiles, plainly_named, respelled, stock_optimizers, with_stock_optimizers
 
 
 class FabricCheckpointing(Checkpointing):
@@ -23,33 +24,77 @@ class FabricCheckpointing(Checkpointing):
         storage_options: Any = None,
         filter: Mapping[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
+        if self._saves_as_stock or self._own_io_does("save_checkpoint"):
+            with self._beneath_own_io("save_checkpoint", ShardedCheckpointIO(**self._host.given).save_checkpoint):
+                super().save_checkpoint(path, state, storage_options=storage_options, filter=filter)  # type: ignore[misc]
+            return
         live = LiveState(state)
         tree = live.capture()
+        spellings = {
+            place[0]: self._spelling(live.objects[place], model)
+            for place, model in live.models.items()
+            if len(place) == 1
+        }
+        for key in spellings:
+            for name in self._frozen_to_leave_out(live.models[key,]):
+                tree[key].pop(name, None)
         for key, keep in (filter or {}).items():
             if isinstance(tree[key], dict):
-                entry = tree[key] = copy.copy(tree[key])
-                for name in [name for name, value in entry.items() if not keep(name, value)]:
+                entry, spell = copy.copy(tree[key]), spellings.get(key, lambda name: name)
+                for name in [name for name, value in entry.items() if not keep(spell(name), value)]:
                     del entry[name]
-        self._host.with_options(storage_options=storage_options).save_over_stock(path, tree, live.replicas)
+                tree[key] = entry
+        host = self._host_of_all_ranks if contains(tree, is_sharded) else self._host
+        file = self._file_for(live, spellings) if self._is_portable else None
+        self._save(host.with_options(storage_options=storage_options), path, tree, live.replicas, file)
+
+    def _file_for(self, live: LiveState, spellings: Mapping[Any, Callable[[str], str]]) -> StockFiles:
+        by_name = next(iter(spellings.values()), str) if self._is_a("FSDP", "ModelParallel") else None
+        optimizers = stock_optimizers(live, by_name=by_name)
+
+        def content(tree: dict[Any, Any]) -> dict[Any, Any]:
+            weights = {key: respelled(tree[key], spell) for key, spell in spellings.items()}
+            return with_stock_optimizers(tree, optimizers) | weights
+
+        return StockFiles.one_file(content)
 
     def load_checkpoint(
         self, path: PathLike, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Fills `state`, and returns the other entries. Modules and optimizers among those are read when used."""
+        kwargs = {} if weights_only is None else {"weights_only": weights_only}  # older versions have no such argument
+        if is_on_the_web(path) or self._own_io_does("load_checkpoint"):
+            return cast(dict[str, Any], super().load_checkpoint(path, state, strict, **kwargs))  # type: ignore[misc]
         if isinstance(state, Optimizer):
             # `load_raw` of an optimizer's own `state_dict`, which has no names to go by.
-            state.load_state_dict(self.checkpoint_io.load_checkpoint(path, weights_only=weights_only))
+            state.load_state_dict(self.checkpoint_io.load_checkpoint(path, **kwargs))
             return {}
         raw = isinstance(state, nn.Module)
         state = {"model": state} if raw else state or {}
-        resume = Resume(path, trusting(self._host, weights_only), list(state) if raw else None)
+        given = trusting(self._host_for_loading(path), weights_only)
+        resume = Resume(path, given, list(state) if raw else None)
+        if raw and not resume.tree and resume.is_portable_file:  # `fabric.save(path, model.state_dict())`
+            resume.tree = {"model": plainly_named(resume.stock_tree(resume.checkpoint.source.entries()))}
         tree = with_aliases(resume.tree, state) if state else resume.tree
         # As on stock, an entry of plain tensors is replaced and not filled, so a placeholder may have any shape.
         filled = {key: None if key in tree and _is_plain(entry) else entry for key, entry in state.items()}
-        resume.restore(LiveState(filled), tree, strict=strict)
+        live = LiveState(filled)
+        # What no live module names goes to the script, or to a lone optimizer, with stock's keys.
+        unnamed = [
+            key for key in tree if is_too_large_to_copy(tree[key]) and (filled.get(key) is None or not live.models)
+        ]
+        if resume.is_portable_file and not raw and unnamed:
+            tree = tree | resume.stock_tree(unnamed)
+        frozen = {
+            ".".join((*map(str, place), name))
+            for place, each in live.models.items()
+            for name in self._frozen_to_leave_out(each)
+        }
+        resume.restore(live, tree, strict=strict, left_out=frozen)
         state.update(filled)
         rest = {} if raw else {key: entry for key, entry in tree.items() if key not in state}
-        rest = resume.for_hooks(rest, [key for key, entry in rest.items() if state and is_too_large_to_copy(entry)])
+        is_lazy = bool(state) and (self._shards_the_model or not resume.is_portable_file)
+        rest = resume.for_hooks(rest, [key for key, entry in rest.items() if is_lazy and is_too_large_to_copy(entry)])
         resume.finish()
         return rest
 

@@ -18,7 +18,10 @@ TRAINER = PatchTable(
             Patch("_AcceleratorConnector._check_config_and_set_final_flags", "self strategy", "switching.check_config"),
             Patch("_AcceleratorConnector._lazy_init_strategy", "self", "switching.init_strategy"),
         ],
-        "trainer.trainer": [Patch("Trainer._run", "self", "resuming.run")],
+        "trainer.trainer": [
+            Patch("Trainer._run", "self", "resuming.run"),
+            Patch("Trainer.save_checkpoint", "self filepath", "shared_strategy.save_with_ours"),
+        ],
         "trainer.connectors.checkpoint_connector": [
             Patch("_CheckpointConnector._parse_ckpt_path", "self state_fn ckpt_path", "resuming.parse_ckpt_path"),
             Patch("_CheckpointConnector.resume_start", "self checkpoint_path", "resuming.resume_start"),
@@ -37,6 +40,7 @@ TRAINER = PatchTable(
         ],
         "callbacks.model_checkpoint": [
             Patch("ModelCheckpoint._save_checkpoint", "self trainer filepath", "rotation.save"),
+            Patch("ModelCheckpoint.file_exists", "self filepath trainer", "rotation.file_exists"),
             Patch("ModelCheckpoint._link_checkpoint", "trainer filepath linkpath", "rotation.link"),
             Patch(
                 "ModelCheckpoint._should_remove_checkpoint", "self trainer previous current", "rotation.should_remove"
@@ -66,6 +70,7 @@ FABRIC = PatchTable(
     ["lightning.fabric", "lightning_fabric"],
     {
         "utilities.distributed": [Patch("DistributedSamplerWrapper.__iter__", "self", "data_order.draw_shuffle")],
+        "fabric": [Patch("Fabric.save", "self path state", "shared_strategy.save_with_ours")],
         "connector": [
             Patch("_Connector._check_config_and_set_final_flags", "self strategy", "switching.check_config"),
             Patch("_Connector._lazy_init_strategy", "self", "switching.init_strategy"),

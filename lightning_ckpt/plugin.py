@@ -3,15 +3,18 @@
 import os
 from collections.abc import Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import fsspec
 import torch
 
 import sharded_ckpt
 from sharded_ckpt.integration import switches
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, HostFiles, PathLike, saver
 from sharded_ckpt.integration.state import LazyTensor, contains, is_sharded, map_leaves
+from sharded_ckpt.integration.stock import StockFiles, map_entries, plainly_named
 from sharded_ckpt.integration.versions import release
+from sharded_ckpt.integration.whole_files import verified_file
 
 if TYPE_CHECKING:
     from lightning.fabric.plugins import CheckpointIO
@@ -36,6 +39,7 @@ class ShardedCheckpointIO(CheckpointIO):
         self,
         *,
         async_save: bool | None = None,
+        portable: bool | None = None,
         read_from: str | None = None,
         replicas: int | None = None,
         hard_links: bool | None = None,
@@ -58,13 +62,24 @@ class ShardedCheckpointIO(CheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         host = self._host.with_options(storage_options=storage_options, async_save=False)
-        host.alone(not contains(checkpoint, is_sharded)).save(path, checkpoint, {}, replaces_file=True)
+        is_whole = not contains(checkpoint, is_sharded)
+        file = (
+            StockFiles.one_file(lambda tree: checkpoint if is_whole else tree)
+            if host.options.is_portable(is_whole)
+            else None
+        )
+        host.alone(is_whole).save_over_stock(path, map_entries(checkpoint, plainly_named), {}, stock_files=file)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        tree: dict[str, Any] = moved(sharded_ckpt.read(path, **trusting(self._host, weights_only)), map_location)
-        return tree
+        given, place = trusting(self._host, weights_only), self._host.folder(path)
+        saver.settle()
+        if place.kind() != "file" or place.name.endswith(".safetensors"):
+            return cast(dict[str, Any], moved(sharded_ckpt.read(path, **given), map_location))
+        with verified_file(place) as ours, fsspec.open(place.path, **self._host.options.storage_options) as stock:
+            is_safe = self._host.with_options(**given).options.weights_only
+            return cast(dict[str, Any], torch.load(ours or stock, map_location or "cpu", weights_only=is_safe))
 
     def remove_checkpoint(self, path: PathLike) -> None:
         self._host.alone().remove(path)
@@ -87,16 +102,15 @@ def trusting(host: HostCheckpoints, weights_only: bool | None) -> Mapping[str, A
     return host.with_options(weights_only=weights_only).given
 
 
-def moved(tree: Any, map_location: Any) -> Any:
-    """Apply a `map_location` of `torch.load`. A checkpoint records no devices, so every tensor starts on the CPU."""
+def moved(tree: Any, map_location: Any, saved_on: str = "cpu") -> Any:
+    """Apply a `map_location` of `torch.load` to CPU tensors."""
     if callable(map_location):
-        storage = map_location(torch.UntypedStorage(0), "cpu")
+        storage = map_location(torch.UntypedStorage(0), saved_on)
         map_location = None if storage is None else storage.device
     elif isinstance(map_location, dict):
-        map_location = map_location.get("cpu")
-    if map_location is None:
-        return tree
-    return map_leaves(tree, lambda leaf: leaf.to(map_location) if _is_loaded(leaf) else leaf)
+        map_location = map_location.get(saved_on)
+    device = torch.device(saved_on if map_location is None else map_location)
+    return map_leaves(tree, lambda leaf: leaf.to(device) if _is_loaded(leaf) else leaf)
 
 
 def _is_loaded(leaf: Any) -> bool:

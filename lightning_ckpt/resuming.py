@@ -85,7 +85,7 @@ def _exception_checkpoints(trainer: Any) -> list[Any]:
 
 def resume_end(stock: Callable[[Any], None], connector: Any) -> None:
     if is_on(connector.trainer):
-        connector.trainer.strategy._finish_resume(connector._loaded_checkpoint)
+        connector.trainer.strategy._finish_resume()
     stock(connector)
 
 

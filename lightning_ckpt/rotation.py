@@ -14,7 +14,7 @@ from sharded_ckpt.integration.patching import shadowed
 
 
 def save(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str) -> None:
-    if not is_on(trainer) or not trainer.strategy._host.options.async_save:
+    if not is_on(trainer):
         stock(callback, trainer, filepath)
         return
 
@@ -25,11 +25,18 @@ def save(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str)
         saver.after_commit(lambda: report(now))
 
     with ExitStack() as stack:
-        for logger in trainer.loggers:
+        stack.enter_context(shadowed(trainer.strategy, _all_ranks_save=True))
+        for logger in trainer.loggers if trainer.strategy._host.options.async_save else ():
             stack.enter_context(
                 shadowed(logger, after_save_checkpoint=functools.partial(later, logger.after_save_checkpoint))
             )
         stock(callback, trainer, filepath)
+
+
+def file_exists(stock: Callable[..., bool], callback: Any, filepath: str, trainer: Any) -> bool:
+    if is_on(trainer):
+        saver.settle()  # a file that is still being written has taken its name too
+    return stock(callback, filepath, trainer)
 
 
 def link(stock: Callable[..., None], trainer: Any, filepath: str, linkpath: str) -> None:

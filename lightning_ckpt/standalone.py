@@ -9,9 +9,13 @@ from typing import Any
 import torch
 
 from lightning_ckpt.plugin import ShardedCheckpointIO, moved, trusting, with_default_trust
+from lightning_ckpt.shared_strategy import is_on_the_web
+from sharded_ckpt.integration.checkpoints import saver
 from sharded_ckpt.integration.patching import shadowed, version_of
 from sharded_ckpt.integration.resume import Resume
 from sharded_ckpt.integration.state import unwrap, with_aliases
+from sharded_ckpt.integration.stock import respelled, without_wrappers
+from sharded_ckpt.integration.whole_files import verified_file
 
 
 class _PlainlyNamed(dict[str, Any]):
@@ -19,14 +23,18 @@ class _PlainlyNamed(dict[str, Any]):
 
 
 def load(stock: Callable[..., Any], path: Any, map_location: Any = None, **kwargs: Any) -> Any:
-    host = ShardedCheckpointIO()._host.alone()
-    if not host.is_ours(path):
+    if not isinstance(path, str | os.PathLike) or is_on_the_web(path):
         return stock(path, map_location=map_location, **kwargs)
-    host = with_default_trust(host, version_of(stock.__module__))
-    resume = Resume(path, trusting(host, kwargs.get("weights_only")))
+    host = with_default_trust(ShardedCheckpointIO()._host.alone(), version_of(stock.__module__))
+    saver.settle()
+    if not host.is_ours(path):
+        with verified_file(host.folder(path)) as file:
+            checkpoint = stock(file or path, map_location=map_location, **kwargs)
+        return checkpoint if file is None else _PlainlyNamed(checkpoint)
+    resume = Resume(path, trusting(host, kwargs.get("weights_only")), as_saved=False)
     tree = resume.for_hooks(with_aliases(resume.tree, ["state_dict", "optimizer_states"]), ["optimizer_states"])
     resume.finish()
-    return _PlainlyNamed(moved(tree, map_location))
+    return _PlainlyNamed({key: moved(each, map_location, resume.devices.get(key, "cpu")) for key, each in tree.items()})
 
 
 def load_state(stock: Callable[..., Any], cls: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,11 +44,11 @@ def load_state(stock: Callable[..., Any], cls: Any, checkpoint: Any, *args: Any,
     load_state_dict = cls.load_state_dict
 
     @functools.wraps(load_state_dict)
-    def without_wrappers(module: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_plainly(module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         with unwrap(module).plain():
-            return load_state_dict(module, *args, **kwargs)
+            return load_state_dict(module, respelled(state_dict, without_wrappers), *args, **kwargs)
 
-    with shadowed(cls, load_state_dict=without_wrappers):
+    with shadowed(cls, load_state_dict=load_plainly):
         return stock(cls, checkpoint, *args, **kwargs)
 
 
@@ -51,7 +59,7 @@ def parse_hyperparameters(stock: Callable[[Any], None], cli: Any) -> None:
     if not host.is_ours(path):
         stock(cli)
         return
-    resume = Resume(path, host.given, ["hyper_parameters"])
+    resume = Resume(path, host.given, ["hyper_parameters"], as_saved=False)
     with tempfile.TemporaryDirectory() as folder:
         # Stock reads them only from a file, so it is shown one that holds nothing else.
         cli.config[subcommand]["ckpt_path"] = os.path.join(folder, "hyper_parameters.ckpt")

@@ -12,20 +12,19 @@ from typing import Any
 
 from lightning_ckpt.fabric_strategy import FabricCheckpointing
 from lightning_ckpt.plugin import ShardedCheckpointIO, with_default_trust
-from lightning_ckpt.shared_strategy import Checkpointing
+from lightning_ckpt.shared_strategy import Checkpointing, has_its_own, package_of
 from lightning_ckpt.trainer_strategy import TrainerCheckpointing
 from sharded_ckpt import CheckpointError
 from sharded_ckpt.integration import switches
 from sharded_ckpt.integration.versions import attachment_error, require_version
 
 _SUPPORTED = ("SingleDevice", "DDP", "DataParallel", "FSDP", "ModelParallel", "DeepSpeed")
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
 
 
 def check_config(stock: Callable[..., None], connector: Any, *, strategy: Any, **kwargs: Any) -> None:
     """`lightning_ckpt.strategies` has to pick one namespace, and the Trainer may be of the other."""
-    package = _package_of(type(connector))
-    if hasattr(strategy, "_arguments") and _package_of(_stock_class(type(strategy))) != package:
+    package = package_of(type(connector))
+    if hasattr(strategy, "_arguments") and package_of(_stock_class(type(strategy))) != package:
         twin = getattr(importlib.import_module(f"{package}.strategies"), _stock_class(type(strategy)).__name__)
         if type(strategy).__module__ == "lightning_ckpt.strategies":
             strategy = checkpointing_class(twin)(*strategy._arguments[0], **strategy._arguments[1])
@@ -34,15 +33,17 @@ def check_config(stock: Callable[..., None], connector: Any, *, strategy: Any, *
 
 def init_strategy(stock: Callable[[Any], None], connector: Any) -> None:
     strategy = connector.strategy
-    plugin = _plugin_for(connector.checkpoint_io, isinstance(strategy, Checkpointing))
+    given = connector.checkpoint_io or getattr(strategy, "_checkpoint_io", None)
+    plugin = _plugin_for(given, isinstance(strategy, Checkpointing))
     if plugin is not None:
-        version = sys.modules[_package_of(type(connector))].__version__
+        version = sys.modules[package_of(type(connector))].__version__
         require_version("lightning", version)
         plugin._host = with_default_trust(plugin._host, version)
         if not isinstance(strategy, Checkpointing):
             strategy.__class__ = checkpointing_class(strategy.__class__)
         _require_overridden_methods(type(strategy), version)
-        connector.checkpoint_io = plugin
+        strategy._plugin, strategy._checkpoint_io = plugin, _checkpoint_io_for(given, plugin)
+        connector.checkpoint_io = strategy._checkpoint_io
     stock(connector)
 
 
@@ -61,20 +62,30 @@ def _require_overridden_methods(kind: type, version: str) -> None:
 
 def _plugin_for(given: Any, is_our_strategy: bool) -> ShardedCheckpointIO | None:
     """None if we are not switched on."""
-    in_background = type(given).__name__ == "AsyncCheckpointIO"
     inner = getattr(given, "checkpoint_io", given)
     if not (isinstance(inner, ShardedCheckpointIO) or is_our_strategy or switches.from_environment() is not None):
         return None
-    plain = inner is None or type(inner).__name__ == "TorchCheckpointIO"
-    if not (plain or isinstance(inner, ShardedCheckpointIO)) or (inner is not given and not in_background):
-        raise CheckpointError(
-            f"sharded-ckpt is switched on, but so is the checkpoint plugin {type(given).__name__}, and only one can "
-            "write the checkpoints. Remove that plugin, or switch sharded-ckpt off."
-        )
-    plugin: ShardedCheckpointIO = ShardedCheckpointIO() if plain else inner
-    if in_background:
+    plugin = inner if isinstance(inner, ShardedCheckpointIO) else ShardedCheckpointIO()
+    if _is_async(given):
         plugin._host = plugin._host.with_options(async_save=True)
     return plugin
+
+
+def _checkpoint_io_for(given: Any, plugin: ShardedCheckpointIO) -> Any:
+    """Another library's plugin stays. We take the place of stock's that saves on a thread, unless theirs is in it."""
+    inner = given.checkpoint_io if _is_async(given) else given
+    if inner is None or not has_its_own(inner, "save_checkpoint"):
+        return inner or plugin
+    if plugin._host.options.portable is False:
+        raise CheckpointError(
+            f"portable=False asks for a sharded folder, but the checkpoint plugin {type(inner).__name__} writes the "
+            "checkpoints in its own way. Remove that plugin, or that option."
+        )
+    return given
+
+
+def _is_async(plugin: Any) -> bool:
+    return type(plugin).__name__ == "AsyncCheckpointIO"
 
 
 @functools.cache
@@ -84,7 +95,7 @@ def checkpointing_class(kind: type) -> type:
     if kind is not stock:
         bases: tuple[type, ...] = (kind, checkpointing_class(stock))
     else:
-        bases = (FabricCheckpointing if "fabric" in _package_of(stock) else TrainerCheckpointing, stock)
+        bases = (FabricCheckpointing if "fabric" in package_of(stock) else TrainerCheckpointing, stock)
     made = types.new_class(kind.__name__, bases)
     made.__module__ = kind.__module__
     made.__reduce_ex__ = lambda self, protocol: (_revive, (kind,), self.__getstate__())  # type: ignore[assignment, misc]
@@ -97,14 +108,10 @@ def _revive(kind: type) -> object:
 
 
 def _stock_class(kind: type) -> type:
-    stock = next(base for base in kind.__mro__ if _package_of(base) and not issubclass(base, Checkpointing))
+    stock = next(base for base in kind.__mro__ if package_of(base) and not issubclass(base, Checkpointing))
     if stock.__name__.removesuffix("Strategy") not in _SUPPORTED:
         raise CheckpointError(
             f"sharded-ckpt is switched on, but does not support {kind.__name__}. Use a single device, or the DDP, "
             "FSDP, ModelParallel or DeepSpeed strategy, or switch it off."
         )
     return stock
-
-
-def _package_of(kind: type) -> str:
-    return next((package for package in _PACKAGES if kind.__module__.startswith(f"{package}.")), "")

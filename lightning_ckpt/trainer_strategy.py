@@ -1,16 +1,19 @@
 """The checkpoint methods of a Trainer's strategy. They are the same whatever the strategy does to the model."""
 
+import functools
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, cast
 
 from torch import nn
 
 from lightning_ckpt import data_order
+from lightning_ckpt.hooks_view import ViewOfAResume, ViewOfASave
 from lightning_ckpt.plugin import trusting
-from lightning_ckpt.shared_strategy import Checkpointing, is_too_large_to_copy
+from lightning_ckpt.shared_strategy import PATIENCE_SECONDS, Checkpointing, is_on_the_web, is_too_large_to_copy
 from sharded_ckpt import CheckpointError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, PathLike, SavePoint, saver, warn
 from sharded_ckpt.integration.resume import Resume
@@ -22,12 +25,12 @@ from sharded_ckpt.integration.state import (
     contains,
     is_sharded,
     optimizer_by_name,
+    unwrap,
     with_aliases,
     without_lazy,
 )
+from sharded_ckpt.integration.stock import StockFiles
 
-# After an exception the other ranks may be stuck in a collective, and the user is waiting to see the error.
-_TIMEOUT_AFTER_EXCEPTION = 15.0
 REQUEUE_FILE = r"hpc_ckpt_([0-9]+)\.ckpt"
 
 
@@ -44,7 +47,10 @@ class TrainerCheckpointing(Checkpointing):
     _requeue: Callable[[], None] | None = None  # set from SLURM's signal until its save
     # Between Lightning's calls that make up one save or one resume.
     _live: LiveState | None = None
+    _view: ViewOfASave | None = None
     _resume: Resume | None = None
+    _stock_view = ViewOfAResume(str)
+    _order_entries: dict[str, Any]
     _data_order: data_order.DataOrder | None = None
 
     def _start_run(self, weights_only: bool | None) -> None:
@@ -61,60 +67,108 @@ class TrainerCheckpointing(Checkpointing):
         super().on_exception(exception)  # type: ignore[misc]
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._live = LiveState({"state_dict": self.model})
-        weights: dict[str, Any] = self._live.capture()["state_dict"]
-        return weights
+        if self._saves_as_stock:
+            return cast(dict[str, Any], super().lightning_module_state_dict())  # type: ignore[misc]
+        live = self._live = LiveState({"state_dict": self.model})
+        weights: dict[str, Any] = live.capture()["state_dict"]
+        for name in self._frozen_to_leave_out(model := live.models["state_dict",]):
+            weights.pop(name, None)
+        self._view = None
+        if self._is_portable:
+            spell, through_model = self._spelling(self.lightning_module, model), self._is_a("FSDP", "ModelParallel")
+            self._view = ViewOfASave(live, spell, through_model=through_model)
+        return weights if self._view is None else self._view.weights(weights)
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        needs_gathering = hasattr(optimizer, "consolidate_state_dict") and self._own_io_does("save_checkpoint")
+        if self._saves_as_stock or needs_gathering:
+            return cast(dict[str, Any], super().optimizer_state(optimizer))  # type: ignore[misc]
         live = self._live or LiveState({"state_dict": self.model})
         state: dict[str, Any] = live.capture_object(("optimizer_states",), optimizer)
-        return state
+        return state if self._view is None else self._view.optimizer(optimizer, state)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
-        replicas, self._live = self._live.replicas if self._live else {}, None
-        tree = dict(checkpoint)
+        as_stock = functools.partial(super().save_checkpoint, checkpoint, filepath, storage_options=storage_options)  # type: ignore[misc]
+        if self._saves_as_stock:
+            as_stock()
+            return
+        live, view, self._live, self._view = self._live, self._view, None, None
+        if view is None and self._is_portable:  # a subclass has its own `lightning_module_state_dict`
+            view = ViewOfASave(LiveState({}), str, through_model=False)
+        if not self._own_io_does("save_checkpoint"):
+            host = self._host_of_all_ranks if contains(checkpoint, is_sharded) else self._host
+            self._store(host, view, live.replicas if live else {}, checkpoint, filepath, storage_options)
+            return
+        # It may go on to copy or upload the file, and stock calls it on rank 0 alone.
+        host = self._host.alone().with_options(async_save=False)
+        with self._beneath_own_io("save_checkpoint", functools.partial(self._store, host, view, {})):
+            as_stock()
+
+    def _store(
+        self,
+        host: HostCheckpoints,
+        view: ViewOfASave | None,
+        replicas: Any,
+        checkpoint: dict[str, Any],
+        path: PathLike,
+        storage_options: Any = None,
+    ) -> None:
+        tree, file = (dict(checkpoint), None) if view is None else view.stored(checkpoint)
         if isinstance(tree.get("state_dict"), Mapping):
             tree["state_dict"] = as_module(tree["state_dict"])  # a hook may have built a new dict
         if "optimizer_states" in tree:
             tree = data_order.capture(self.lightning_module.trainer.fit_loop) | tree
-        host = self._host.with_options(storage_options=storage_options)
+        host = host.with_options(storage_options=storage_options)
         if self._weights_only is False:
             host = host.with_options(weights_only=False)
         if self._handling_exception and self._resume is not None:
-            warn(f"{filepath} was not saved, because the exception interrupted a resume.")
+            warn(f"{path} was not saved, because the exception interrupted a resume.")
         elif self._handling_exception:
-            patience = min(host.options.timeout, _TIMEOUT_AFTER_EXCEPTION)
+            patience = min(host.options.timeout, PATIENCE_SECONDS)
             try:
-                self._save_interrupted(host.with_options(timeout=patience), filepath, tree, replicas)
+                self._save_interrupted(host.with_options(timeout=patience), path, tree, replicas, file)
             except CheckpointError as error:  # the exception that the user sees must be the original one
                 warn(f"The checkpoint on exception was not saved. {error}")
         else:
-            if re.fullmatch(REQUEUE_FILE, os.path.basename(filepath)):
+            if re.fullmatch(REQUEUE_FILE, os.path.basename(path)):
                 host = host.with_options(async_save=False)  # the job is killed as soon as this returns
-            host.save_over_stock(filepath, tree, replicas)
+            self._save(host, path, tree, replicas, file)
 
-    def _save_interrupted(self, host: HostCheckpoints, path: PathLike, tree: dict[str, Any], replicas: Any) -> None:
+    def _save_interrupted(
+        self, host: HostCheckpoints, path: PathLike, tree: dict[str, Any], replicas: Any, file: StockFiles | None
+    ) -> None:
         """The job is about to end, and the ranks may have been stopped on either side of an optimizer step."""
         host = host.with_options(async_save=False)
         if contains(tree, is_sharded) or any(hasattr(each, "consolidate_state_dict") for each in self.optimizers):
-            host.save(path, tree, replicas, replaces_file=True)
+            host.save_over_stock(path, tree, replicas, stock_files=file)
             return
         # One rank's state is of one step, so as on stock it is rank 0's that is saved.
         own = {key: tree[key] for key in (data_order.RANDOM, data_order.SHUFFLES) if key in tree}
         try:
-            host.save(path, tree if self.lightning_module.trainer.is_global_zero else own, {}, replaces_file=True)
+            host.save_over_stock(
+                path, tree if self.lightning_module.trainer.is_global_zero else own, {}, stock_files=file
+            )
         except CheckpointError:  # the others did not come, and this rank has it all
-            host.alone().save(path, tree, {}, replaces_file=True)
+            host.alone().save_over_stock(path, tree, {}, stock_files=file)
 
-    def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if not is_on_the_web(checkpoint_path) and not self._own_io_does("load_checkpoint"):
+            return self._open(checkpoint_path, None, *args, **kwargs)
+        with nullcontext() if is_on_the_web(checkpoint_path) else self._beneath_own_io("load_checkpoint", self._open):
+            return cast(dict[str, Any], super().load_checkpoint(checkpoint_path, *args, **kwargs))  # type: ignore[misc]
+
+    def _open(self, path: PathLike, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         # Lightning drops `fit(weights_only=...)` for strategies that restore after set-up.
-        given = trusting(self._host, self._weights_only if weights_only is None else weights_only)
-        resume = self._resume = Resume(checkpoint_path, given)
+        given = trusting(self._host_for_loading(path), self._weights_only if weights_only is None else weights_only)
+        resume = self._resume = Resume(path, given)
         if resume.rank == 0:
-            self._host.files.warn_if_saved_over(self._host.folder(checkpoint_path))
-        tree = self._as_lightning_checkpoint(resume.tree, checkpoint_path)
+            self._host.files.warn_if_saved_over(self._host.folder(path))
+        tree = self._as_lightning_checkpoint(resume.tree, path)
+        self._order_entries = data_order.take_entries(tree, self._host)
         if is_too_large_to_copy(tree.get("callbacks")):
             tree["callbacks"] = self._resharded_callbacks(resume, tree["callbacks"])
+        self._stock_view = ViewOfAResume(self._spelling(self.lightning_module, unwrap(self.model)))
+        tree = self._stock_view.shown(tree) if resume.is_portable else tree
         deferred = [key for key, entry in tree.items() if key == "state_dict" or is_too_large_to_copy(entry)]
         return resume.for_hooks(tree, deferred)
 
@@ -142,8 +196,12 @@ class TrainerCheckpointing(Checkpointing):
         if self._resume is None:
             super().load_model_state_dict(checkpoint, strict=strict)  # type: ignore[misc]
             return
-        weights = {"state_dict": without_lazy(checkpoint["state_dict"])}
-        self._resume.restore(LiveState({"state_dict": self.model}), weights, strict=strict)
+        live, weights = LiveState({"state_dict": self.model}), self._stored_weights(checkpoint)
+        frozen = {f"state_dict.{name}" for name in self._frozen_to_leave_out(live.models["state_dict",])}
+        self._resume.restore(live, {"state_dict": weights}, strict=strict, left_out=frozen)
+
+    def _stored_weights(self, checkpoint: Mapping[str, Any]) -> Any:
+        return self._stock_view.names.plain(without_lazy(checkpoint["state_dict"]))
 
     @property
     def lightning_restore_optimizer(self) -> bool:
@@ -157,7 +215,7 @@ class TrainerCheckpointing(Checkpointing):
         with self._resume.planning() as plan:
             live = LiveState({"state_dict": self.model})
             restore = Restore(live, plan)
-            as_stored = without_lazy(checkpoint["state_dict"])
+            as_stored = self._stored_weights(checkpoint)
             weights = [plan.rename_keys(("state_dict",), as_stored)]
             # An empty list is how people ask Lightning for fresh optimizers.
             for index, (each, state) in enumerate(zip(self.optimizers, stored, strict=False)):
@@ -165,6 +223,7 @@ class TrainerCheckpointing(Checkpointing):
                 if access is None:
                     restore.plan_object(("optimizer_states", index), each, state)
                     continue
+                state = self._stock_view.named(index, state, lambda name: live.names.has(plan.renamed(name)))
                 state = optimizer_by_name(state, access, live, [as_stored], self._resume.options.rename)
                 restore.plan_optimizer(("optimizer_states", index), access, state, weights)
         if 0 < len(stored) < len(self.optimizers):
@@ -173,13 +232,13 @@ class TrainerCheckpointing(Checkpointing):
             states = checkpoint["lr_schedulers"]
             states[index] = restore.in_live_group_order(config.scheduler, states[index])
 
-    def _finish_resume(self, checkpoint: dict[str, Any]) -> None:
-        resume, self._resume = self._resume, None
+    def _finish_resume(self) -> None:
+        resume, self._resume, self._stock_view = self._resume, None, ViewOfAResume(str)
         if resume is None:
             return
         trainer = self.lightning_module.trainer
         if trainer.state.fn == "fit":
-            self._data_order = data_order.DataOrder(checkpoint, trainer.fit_loop)
+            self._data_order = data_order.DataOrder(self._order_entries, trainer.fit_loop)
         resume.finish()
 
     def on_train_start(self) -> None:
@@ -200,7 +259,8 @@ class TrainerCheckpointing(Checkpointing):
         self._data_order = None
 
     def teardown(self) -> None:
-        self._resume = self._live = self._data_order = self._save_point = self._requeue = None
+        self._stock_view = ViewOfAResume(str)
+        self._resume = self._live = self._view = self._data_order = self._save_point = self._requeue = None
         try:
             if self.lightning_module is None or not self.lightning_module.trainer.interrupted:
                 saver.settle()

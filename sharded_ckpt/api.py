@@ -10,20 +10,22 @@ from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError
 from sharded_ckpt.loading.load import Load, LoadReport
 from sharded_ckpt.loading.overwrites import retry_if_overwritten
 from sharded_ckpt.loading.verify import verify_files
-from sharded_ckpt.options import Given, alone, parse_options
+from sharded_ckpt.options import Given, alone, as_switch, parse_options
+from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.ranks.assembly import agree_on_path
 from sharded_ckpt.runs.latest import latest_of_any_tool
 from sharded_ckpt.runs.removal import remove_checkpoint
 from sharded_ckpt.saving.pending import PendingSave
-from sharded_ckpt.saving.request import Replicas, SaveRequest
+from sharded_ckpt.saving.request import Replicas, SaveRequest, StockFiles
 from sharded_ckpt.saving.saver import saver
+from sharded_ckpt.saving.stock_view import StockOptimizer, stock_optimizers, with_stock_optimizers
 from sharded_ckpt.storage.paths import PathLike
 
 
 def save(path: PathLike, state: Mapping[Any, Any], **options: Any) -> None:
-    """Save `state` as the folder `path`, durably. Every rank calls this.
+    """Save `state` at `path`, durably: as a folder, or with `portable=True` as a torch.save file.
 
-    A checkpoint that is already there stays whole until the new one is.
+    Every rank calls this. A checkpoint that is already there stays whole until the new one is.
     """
     _submit(path, state, options, in_background=False)
 
@@ -95,13 +97,21 @@ def verify(path: PathLike, **options: Any) -> None:
 
 
 def _submit(path: PathLike, state: Mapping[Any, Any], options: Given, *, in_background: bool) -> PendingSave:
+    is_portable = as_switch(options.get("portable")) is True
+    optimizers: dict[KeyPath, StockOptimizer] = {}
+
     def capture() -> tuple[Mapping[Any, Any], Replicas]:
         if parse_options(options).async_save:
             raise CheckpointError("async_save is an option of the integrations. Here, call save_async instead.")
         live = LiveState(state)
-        return live.capture(), live.replicas
+        tree = live.capture()
+        optimizers.update(stock_optimizers(live) if is_portable else {})
+        return tree, live.replicas
 
-    return saver.submit(SaveRequest(path, capture, options, "sharded-ckpt", in_background=in_background))
+    file = StockFiles.one_file(lambda tree: with_stock_optimizers(tree, optimizers)) if is_portable else None
+    return saver.submit(
+        SaveRequest(path, capture, options, "sharded-ckpt", in_background=in_background, stock_files=file)
+    )
 
 
 @contextmanager

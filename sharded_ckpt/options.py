@@ -20,6 +20,7 @@ Given = Mapping[str, Any]  # options as the user spelt them, not yet checked
 @dataclass(frozen=True)
 class Options:
     async_save: bool = False
+    portable: bool | None = None  # None: whatever the host would write
     read_from: str = "auto"
     replicas: int = 1
     hard_links: bool = False
@@ -36,6 +37,12 @@ class Options:
         """The size of one buffer in flight. Small enough to stay in cache, and for several to fit the budget."""
         return max(4096, min(4 * 2**20, self.memory_budget // 16))
 
+    def is_portable(self, as_stock: bool) -> bool:
+        """Whether to write stock files. Asking for something that only the sharded folder has chooses that."""
+        if self.portable is None:
+            return as_stock and self.replicas == 1 and not self.hard_links
+        return self.portable
+
 
 def parse_options(given: Given) -> Options:
     """Check options as code, a config file or the environment spells them."""
@@ -50,7 +57,10 @@ def parse_options(given: Given) -> Options:
             parsed[name] = parse(value)
         except (TypeError, ValueError, KeyError, OverflowError):
             raise CheckpointError(f"Option {name} must be {expected}, not {value!r}.") from None
-    return Options(**parsed)
+    options = Options(**parsed)
+    if options.portable and (options.hard_links or options.replicas > 1):
+        raise CheckpointError("hard_links and replicas need the sharded folder. Leave them out, or portable=True.")
+    return options
 
 
 def alone(given: Given) -> Given:
@@ -121,6 +131,7 @@ def _process_group(value: Any) -> Any:
 
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "async_save": (_boolean, "true or false"),
+    "portable": (lambda value: None if value is None else _boolean(value), "true or false"),
     "read_from": (_read_from, "'auto' or 'rank0'"),
     "replicas": (_count, "a whole number, 1 or more"),
     "hard_links": (_boolean, "true or false"),

@@ -64,3 +64,8 @@ class Model:
         finally:
             for mapping, key, value in reversed(originals):
                 mapping[key] = value
+
+
+def frozen_names(model: Model) -> list[str]:
+    with model.plain() as module:
+        return [name for name, each in module.named_parameters(remove_duplicate=False) if not each.requires_grad]

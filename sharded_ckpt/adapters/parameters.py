@@ -1,5 +1,6 @@
 """Names for the tensors that an optimizer updates, taken from the modules that are saved or loaded with it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -32,6 +33,13 @@ class ParameterNames:
     @property
     def has_modules(self) -> bool:
         return bool(self._names)
+
+    def has(self, name: str) -> bool:
+        return name in self._every_name
+
+    @functools.cached_property
+    def _every_name(self) -> set[str]:
+        return {name for names in self._names.values() for each in names.values() for name in each}
 
     def of(self, tensors: Sequence[torch.Tensor]) -> list[list[NamedParameter]]:
         """The parameters within each of one optimizer's tensors.

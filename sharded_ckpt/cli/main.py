@@ -139,7 +139,8 @@ def export(
     pt           the whole tree, for torch.load
     ckpt         a file that Lightning resumes from, optimizer included
     safetensors  the model's weights
-    hf           a folder for from_pretrained, of a model or a PEFT adapter
+    hf           a folder for from_pretrained or PEFT, which a Trainer also resumes from
+    accelerate   a folder for Accelerate's load_state
     dcp          a folder for torch.distributed.checkpoint.load
     """
     with _reporting(as_json=False):

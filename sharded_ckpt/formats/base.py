@@ -38,6 +38,7 @@ class FileFacts(NamedTuple):
     size: int | None = None
     origin: str = ""  # who wrote it, for the message when it is lost
     fingerprint: int | None = None  # tells it from another save's file of the same name and size
+    is_needed: bool = True  # False if it only repeats, for stock tools, what the other files hold
 
 
 ReadWhole = Callable[[Sequence[StoredTensor]], list[torch.Tensor]]
@@ -81,7 +82,7 @@ class Source(ABC):
 
 
 class FileStream:
-    """A file being written, in the form that `torch.save` takes."""
+    """A file being written, in the form that `zipfile` and `torch.save` take."""
 
     def __init__(self, writer: ByteSink, advance: Callable[[int], None]) -> None:
         self._advance = advance
@@ -100,6 +101,9 @@ class FileStream:
         self.position += len(view)
         self._advance(len(view))
         return len(view)
+
+    def tell(self) -> int:
+        return self.position
 
     def flush(self) -> None:
         pass

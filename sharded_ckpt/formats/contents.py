@@ -1,21 +1,23 @@
 """What a format is asked to lay out: the chosen entries, under their new names and in their new dtype."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
 from sharded_ckpt.errors import CheckpointError, some
-from sharded_ckpt.formats.base import Source
+from sharded_ckpt.formats.base import OutputFile, Source
 from sharded_ckpt.formats.foreign import names
-from sharded_ckpt.memory import copy_values
+from sharded_ckpt.formats.stock_file import Slice, StockFile, Stretch
+from sharded_ckpt.memory import bytes_of
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import Box
 from sharded_ckpt.reporting import Progress, warn
 from sharded_ckpt.state.steps import Step
 from sharded_ckpt.state.stored import AnyTensor, StoredTensor, is_tensor, stored_tensors
-from sharded_ckpt.state.tree import is_optimizer, map_leaves
+from sharded_ckpt.state.tree import is_optimizer
 
 
 class Piece(NamedTuple):
@@ -33,6 +35,8 @@ class Origin(Protocol):
 
     def tree(self, entries: Collection[Any] | None = None) -> dict[Any, Any]: ...
     def select(self, names: Sequence[str]) -> dict[Any, Any]: ...
+    def trees_of_ranks(self, entries: Collection[Any]) -> Iterator[dict[Any, Any]]: ...
+    def stock_weights(self) -> dict[str, dict[str, StoredTensor]]: ...
     def step(self) -> Step | None: ...
     def per_rank_notes(self, tree: Any) -> list[str]: ...
     def files_beside(self, pattern: str) -> dict[str, bytes]: ...
@@ -120,19 +124,20 @@ class Contents:
         if overflowed:
             warn(f"Values in {some(overflowed)} are too large for {self.dtype}, and became infinite.")
 
-    def in_memory(self, tree: Any) -> Any:
-        """The tree with real tensors, which stay tied."""
-        stored = stored_tensors(tree)
-        made = {each: torch.empty(each.shape, dtype=self.dtype_of(each)) for each in stored}
-        for number, box, data in self.pieces(stored):
-            copy_values(made[stored[number]][box.slices()], data)
+    def filled(self, files: Sequence[StockFile]) -> Iterator[OutputFile]:
+        """Files whose stretches are whole tensors, with the means to read those."""
+        slices = (cast(Slice, stretch.content) for file in files for stretch in file.stretches)
+        pieces = self.pieces([each.source for each in slices])
 
-        def convert(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                return leaf.to(self.dtype_of(leaf))
-            return made[leaf] if isinstance(leaf, StoredTensor) else leaf
+        def bytes_in(stretch: Stretch) -> Iterator[memoryview]:
+            left = cast(Slice, stretch.content).box.volume
+            while left:
+                yield bytes_of((piece := next(pieces)).data)
+                left -= piece.box.volume
 
-        return map_leaves(tree, convert)
+        for file in files:
+            yield OutputFile(file.name, functools.partial(file.fill, bytes_of=bytes_in))
+        next(pieces, None)  # lets it report what the casts changed
 
 
 def _infinities(data: torch.Tensor) -> int:

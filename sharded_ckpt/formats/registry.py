@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from sharded_ckpt.formats import accelerate, safetensors, torchsnapshot
+from sharded_ckpt.formats import safetensors, torchsnapshot
+from sharded_ckpt.formats.accelerate import reader as accelerate_reader
+from sharded_ckpt.formats.accelerate import writer as accelerate_writer
 from sharded_ckpt.formats.base import OutputFile
 from sharded_ckpt.formats.contents import Contents
 from sharded_ckpt.formats.dcp import reader as dcp_reader
@@ -33,8 +35,13 @@ class Format(NamedTuple):
 FORMATS = {
     "torchsnapshot": Format(r"\.snapshot_metadata", torchsnapshot.describe),
     "dcp": Format(dcp_reader.MARKER, dcp_reader.describe, lay_out=dcp_writer.lay_out, files=dcp_writer.FILES),
-    "accelerate": Format(accelerate.MARKER, accelerate.describe),
-    # `accelerate.describe` also reads these two, which are parts of Accelerate's folders.
+    "accelerate": Format(
+        accelerate_reader.MARKER,
+        accelerate_reader.describe,
+        lay_out=accelerate_writer.lay_out,
+        files=accelerate_writer.FILES,
+    ),
+    # That reader also reads these two, which are parts of Accelerate's folders.
     "deepspeed": Format(deepspeed_reader.MARKER),
     "hf": Format(lay_out=hugging_face_writer.lay_out, files=hugging_face_writer.FILES),
     "olmo": Format(r"model\.pt|optim\.pt", torch_reader.describe_olmo),

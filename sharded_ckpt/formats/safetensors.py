@@ -1,22 +1,47 @@
 """A safetensors file: one module's weights."""
 
-import functools
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from typing import Any
 
 import torch
 
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.formats.base import FileStream, OutputFile
+from sharded_ckpt.formats.base import OutputFile
 from sharded_ckpt.formats.contents import Contents
 from sharded_ckpt.formats.foreign import safetensors_file
 from sharded_ckpt.formats.foreign.source import ForeignSource, weights_source
 from sharded_ckpt.formats.foreign.spans import Span
 from sharded_ckpt.formats.safetensors_header import SAFETENSORS_DTYPES, encode_header, framed
-from sharded_ckpt.memory import DTYPE_NAMES, bytes_of
-from sharded_ckpt.planning.boxes import Shape
+from sharded_ckpt.formats.stock_file import BytesOf, Converted, Output, StockFile, stretches_of, write_stretches
+from sharded_ckpt.formats.torch_save.archive import DtypeOf, TorchFile
+from sharded_ckpt.memory import DTYPE_NAMES
 from sharded_ckpt.state.stored import AnyTensor
 
-Weights = Mapping[str, AnyTensor]
+Weights = Mapping[str, AnyTensor | Converted]
+
+
+class SafetensorsFile(StockFile):
+    def __init__(
+        self,
+        name: str,
+        weights: Weights,
+        mark: bytes = b"",
+        dtype_of: DtypeOf = attrgetter("dtype"),
+    ) -> None:
+        # Wider elements first, which keeps every tensor aligned.
+        ordered = sorted(weights.items(), key=lambda item: -dtype_of(item[1]).itemsize)
+        for key, tensor in ordered:
+            _require_storable(key, dtype_of(tensor))
+        listed = ((key, dtype_of(tensor), tuple(tensor.shape)) for key, tensor in ordered)
+        text, _ = encode_header(listed, **({"sharded_ckpt": mark.decode()} if mark else {}))
+        # A marked file is padded further than the library pads, so that a copy which it rewrites has another size.
+        self._header = framed(text, len(text) + -len(text) % 8 + 8 * bool(mark))
+        self.name, self.mark_start = name, self._header.index(mark)
+        self.stretches = [each for _, tensor in ordered for each in stretches_of(tensor, dtype_of(tensor))]
+
+    def fill(self, output: Output, bytes_of: BytesOf) -> None:
+        write_stretches(self.stretches, output.write(self._header), output.write, bytes_of)
 
 
 def describe_file(file: Span) -> ForeignSource | None:
@@ -26,27 +51,15 @@ def describe_file(file: Span) -> ForeignSource | None:
 
 def lay_out(contents: Contents) -> Iterator[OutputFile]:
     """The format has no ties, so a tied weight is written under each of its names, as `load_state_dict` wants it."""
-    return lay_out_shards({contents.name: contents.weights()}, contents)
+    return contents.filled([SafetensorsFile(contents.name, contents.weights(), dtype_of=contents.dtype_of)])
 
 
-def lay_out_shards(files: Mapping[str, Weights], contents: Contents) -> Iterator[OutputFile]:
-    # Wider elements first, which keeps every tensor aligned.
-    ordered = [sorted(each.items(), key=lambda item: -contents.dtype_of(item[1]).itemsize) for each in files.values()]
-    headers = [encode_header(_listed(name, tensor, contents) for name, tensor in weights) for weights in ordered]
-    pieces = contents.pieces([tensor for weights in ordered for _, tensor in weights])
-
-    def fill(text: bytes, size: int, stream: FileStream) -> None:
-        end = stream.write(framed(text, len(text) + -len(text) % 8)) + size
-        while stream.position < end:
-            stream.write(bytes_of(next(pieces).data))
-
-    for name, header in zip(files, headers, strict=True):
-        yield OutputFile(name, functools.partial(fill, *header))
-    next(pieces, None)  # lets it report what the casts changed
-
-
-def _listed(name: str, tensor: AnyTensor, contents: Contents) -> tuple[str, torch.dtype, Shape]:
-    if (dtype := contents.dtype_of(tensor)) not in SAFETENSORS_DTYPES or name == "__metadata__":
+def _require_storable(name: str, dtype: torch.dtype) -> None:
+    if dtype not in SAFETENSORS_DTYPES or name == "__metadata__":
         what = "its name" if name == "__metadata__" else f"the dtype {DTYPE_NAMES.get(dtype, dtype)}"
-        raise CheckpointError(f"{name} cannot go in a safetensors file because of {what}. Export it as .pt.")
-    return name, dtype, tuple(tensor.shape)
+        raise CheckpointError(f"{name} cannot go in a safetensors file because of {what}. Use a torch.save file.")
+
+
+def file_for(name: str, content: Any, mark: bytes = b"", dtype_of: DtypeOf = attrgetter("dtype")) -> StockFile:
+    """In the format that the hosts use for a file of this name."""
+    return (SafetensorsFile if name.endswith(".safetensors") else TorchFile)(name, content, mark, dtype_of)

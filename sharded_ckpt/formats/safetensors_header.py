@@ -45,9 +45,9 @@ def listed_as(dtype: torch.dtype, shape: Shape) -> tuple[str, Shape, int]:
     return name or "U8", shape if name else (*shape, dtype.itemsize), math.prod(shape) * dtype.itemsize
 
 
-def encode_header(tensors: Iterable[tuple[str, torch.dtype, Shape]]) -> tuple[bytes, int]:
+def encode_header(tensors: Iterable[tuple[str, torch.dtype, Shape]], **metadata: str) -> tuple[bytes, int]:
     """The JSON for tensors that lie end to end, and their bytes in all."""
-    listing: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    listing: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, dtype, shape in tensors:
         code, listed_shape, size = listed_as(dtype, shape)

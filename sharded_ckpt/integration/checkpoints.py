@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.formats.base import small_file
 from sharded_ckpt.formats.hugging_face.writer import PRETRAINED_FILES
-from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native import manifest, single_file
 from sharded_ckpt.formats.native.file_names import PREFIX
 from sharded_ckpt.formats.native.folder import Status, mark_unfinished
 from sharded_ckpt.options import Given, Options, alone, parse_options
@@ -26,6 +27,7 @@ from sharded_ckpt.saving.request import Replicas, SaveRequest
 from sharded_ckpt.saving.save import REPLACEMENT_SUFFIX
 from sharded_ckpt.saving.saver import saver
 from sharded_ckpt.saving.supplements import LoneSaver
+from sharded_ckpt.saving.write import write_file
 from sharded_ckpt.state.steps import ACCELERATE
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
@@ -85,11 +87,40 @@ class HostCheckpoints:
     def save(self, path: PathLike, tree: Mapping[Any, Any], replicas: Replicas, **details: Any) -> PendingSave:
         return saver.submit(self.request(path, tree, replicas, **details))
 
-    def save_over_stock(self, path: PathLike, tree: Mapping[Any, Any], replicas: Replicas) -> None:
+    def save_over_stock(self, path: PathLike, tree: Mapping[Any, Any], replicas: Replicas, **details: Any) -> None:
         """A file, a link or a folder that the host saved there gives way once the new checkpoint is whole."""
+
+        def host_files_in(folder: Folder) -> list[str]:
+            return self.files.state_among(folder.files_below())
+
         delete_stock_files = self.files.deleter(self.folder(path))
-        self.save(path, tree, replicas, replaces_file=True)
-        saver.after_commit(delete_stock_files)
+        self.save(path, tree, replicas, replaces_file=True, host_files_in=host_files_in, **details)
+        if details.get("stock_files") is None:
+            saver.after_commit(delete_stock_files)
+
+    def write_beside(self, path: PathLike, name: str, data: bytes) -> None:
+        """Once the save in flight has committed, put one of the host's small files into its folder on this disk."""
+
+        def write() -> None:
+            place = self.folder(path).child(name)
+            folder, part = place.parent(), f".{place.name}.{secrets.token_hex(4)}"
+            folder.make()
+            write_file(folder, small_file(place.name if folder.is_object_store else part, data), 0, lambda count: None)
+            if not folder.is_object_store:
+                folder.rename(part, place.name)
+
+        saver.after_commit(write)
+
+    def for_path_of_each_rank(self, path: PathLike) -> Self:
+        """If each rank names a checkpoint of its own, each loads that by itself, as on stock."""
+        place = self.folder(path)
+        if (
+            len(self.decide(f"load {path}", as_text(path), lambda paths: set(paths))) == 1
+            or self.options.read_from == "rank0"
+        ):
+            return self
+        save = manifest.peek(place) or single_file.peek(place) or (place.kind() == "file" and secrets.token_hex(8))
+        return self.alone(self.decide(f"load {path}", save, lambda saves: all(saves) and len(set(saves)) > 1))
 
     def folder(self, path: PathLike) -> Folder:
         return open_folder(as_text(path), self.options.storage_options)

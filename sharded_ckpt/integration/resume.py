@@ -10,12 +10,14 @@ from sharded_ckpt.adapters.live_state import LiveState
 from sharded_ckpt.adapters.load_plan import LoadPlan
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.formats.native import single_file
+from sharded_ckpt.formats.native.source import NativeSource
 from sharded_ckpt.loading.load import Load, LoadReport
 from sharded_ckpt.loading.overwrites import retry_if_overwritten
 from sharded_ckpt.loading.positional import for_live_state
 from sharded_ckpt.loading.schedule import Schedule
 from sharded_ckpt.memory import collector_paused
-from sharded_ckpt.options import THIS_RANK_ONLY, Given, alone
+from sharded_ckpt.options import Given, alone
 from sharded_ckpt.reporting import show_log
 from sharded_ckpt.saving.saver import saver
 from sharded_ckpt.state.lazy import as_lazy
@@ -27,10 +29,19 @@ class Resume:
     """Opening it reads the plain values. Every rank makes each call, unless the options say `THIS_RANK_ONLY`."""
 
     def __init__(
-        self, path: PathLike, given: Given, entries: Collection[Any] | None = None, *, trusted: Collection[Any] = ()
+        self,
+        path: PathLike,
+        given: Given,
+        entries: Collection[Any] | None = None,
+        *,
+        trusted: Collection[Any] = (),
+        as_saved: bool = True,
     ) -> None:
-        """`trusted` are further entries, which the host itself unpickles with no allowlist."""
-        self._action, self._given = f"load {path}", given
+        """`trusted` are further entries, which the host itself unpickles with no allowlist.
+
+        Without `as_saved`, the tree is as `read` gives it.
+        """
+        self._action, self._given, self._as_saved = f"load {path}", given, as_saved
         show_log()
         retry_if_overwritten(path, given, lambda: self._open(path, entries, trusted))
 
@@ -38,13 +49,26 @@ class Resume:
         with saver.loading(self._action, self._given) as (team, self.options):
             self._load = Load(team, path, self.options)
             self.checkpoint = self._load.checkpoint
-            saver.follow(self.checkpoint.source)
-            self.tree = self._load.tree(team, entries, as_saved=self.options.process_group != THIS_RANK_ONLY)
+            saver.follow(source := self.checkpoint.source)
+            record = source.manifest if isinstance(source, NativeSource) else None
+            self.is_foreign, self.is_portable = record is None, record is not None and record.portable
+            self.is_portable_file = isinstance(source, NativeSource) and source.is_one_file
+            self.devices = record.devices if record else {}
+            self.tree = self._load.tree(team, entries, as_saved=self._as_saved)
             if trusted:
                 self.tree |= self._load.tree(team, trusted, trusted="weights_only" not in self._given)
             seen = {name for folder in self.checkpoint.folders for name in folder.files()}
-            self._all_see_all = team.decide(seen >= self.checkpoint.source.files.keys(), all)
+            needed = {name for name, facts in self.checkpoint.source.files.items() if facts.is_needed}
+            self._all_see_all = team.decide(seen >= needed and self._sees_this_save(), all)
         self.rank, self.world_size = team.rank, team.size
+
+    def _sees_this_save(self) -> bool:
+        """Another disk may hold an older file of the same name."""
+        source = self.checkpoint.source
+        if not isinstance(source, NativeSource) or not source.is_one_file:
+            return True
+        places = (folder.child(source.stock_names[0]) for folder in self.checkpoint.folders)
+        return (source.manifest.order, source.manifest.save_id) in map(single_file.peek, places)
 
     @contextmanager
     def planning(self, *, strict: bool = True, live: bool = True) -> Iterator[LoadPlan]:
@@ -68,6 +92,11 @@ class Resume:
             named = for_live_state(self.checkpoint.source, dict(tree), live, self.options.rename)
             Restore(live, plan).add(named, modules=modules)
             plan.findings.missing = [name for name in plan.findings.missing if name not in left_out]
+
+    def stock_tree(self, entries: Collection[Any]) -> dict[Any, Any]:
+        """These entries of a portable file, with stock's keys."""
+        with saver.reading(self._action, self._given) as (team, _):
+            return self._load.stock_tree(team, entries)
 
     def for_hooks(self, tree: Mapping[Any, Any], deferred: Collection[Any]) -> dict[Any, Any]:
         """The tree with real tensors, except in the `deferred` entries, which may be too large for one rank."""

@@ -1,7 +1,7 @@
 """The engine's view of live objects and stored trees, for an integration that takes a host's state apart."""
 
 from sharded_ckpt.adapters.live_state import LiveState, is_live
-from sharded_ckpt.adapters.model import Model
+from sharded_ckpt.adapters.model import Model, frozen_names
 from sharded_ckpt.adapters.module import capture as capture_module
 from sharded_ckpt.adapters.random_streams import GlobalStreams, packed
 from sharded_ckpt.adapters.registry import access_to, unwrap
@@ -25,6 +25,7 @@ __all__ = [
     "as_module",
     "capture_module",
     "contains",
+    "frozen_names",
     "identity",
     "is_dense",
     "is_live",

@@ -17,11 +17,14 @@ from sharded_ckpt.errors import (
     some,
 )
 from sharded_ckpt.formats.base import Source
+from sharded_ckpt.formats.foreign import torch_file
 from sharded_ckpt.formats.foreign.finder import FileFinder
 from sharded_ckpt.formats.foreign.spans import UnreadableError
-from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native import manifest, single_file
+from sharded_ckpt.formats.native.file_names import EXTRAS, PREFIX
 from sharded_ckpt.formats.native.folder import Evidence, Status, evidence_in, state_of
 from sharded_ckpt.formats.native.source import NativeSource
+from sharded_ckpt.formats.native.stock_files import waiting_parts, was_rewritten
 from sharded_ckpt.formats.registry import describe_foreign
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.assembly import agree_on_path, may_look
@@ -53,6 +56,7 @@ class _Sighting(NamedTuple):
     error: CheckpointError | None = None  # why its manifest cannot be read
     kind: str = "missing"
     evidence: Evidence | None = None  # None if this rank may not look
+    stock_names: Sequence[str] = ()
 
 
 class _Absence(NamedTuple):
@@ -74,14 +78,29 @@ def find(team: Team, path: PathLike, options: Options) -> Checkpoint:
     folders = [open_folder(each, options.storage_options) for each in paths]
     found = _find_ours(team, agreed, folders)
     if isinstance(found, NativeSource):
-        return Checkpoint(agreed, found, folders)
+        return _with_pickles(team, agreed, found, folders, options)
     is_lost = isinstance(found.error, CheckpointDamagedError)  # stock files beside ours are no substitute for them
     foreign = None if is_lost or found.kind is None else _find_foreign(team, agreed, folders, found.kind, options)
-    if foreign is None:
+    is_unfinished = isinstance(found.error, CheckpointUnfinishedError)
+    # The ranks' random states are written beside a save of ours, and are no checkpoint by themselves.
+    if foreign is None or (is_unfinished and set(foreign.source.entries()) <= {"random", "step"}):
         raise shared(found.error)
-    if not isinstance(found.error, CheckpointNotFoundError) and team.rank == 0:
+    if is_unfinished and team.rank == 0:
         warn(f"A save to {agreed} stopped before it was complete, so the other tool's checkpoint there is used.")
     return foreign
+
+
+def _with_pickles(team: Team, path: str, source: NativeSource, places: list[Folder], options: Options) -> Checkpoint:
+    folders = [each.parent() for each in places] if source.is_one_file else places
+    if source.is_one_file and folders:
+        folders[0].hold(source.files)
+    entries = source.manifest.entries if source.manifest.stock_files else ()
+    if numbers := sorted({each.pickled.file for each in entries if each.pickled}):
+        root = posixpath.dirname(path) if source.is_one_file else path
+        finder = FileFinder(team, root, folders[0] if folders else None, weights_only=options.weights_only)
+        names = [source.stock_names[each] for each in numbers]
+        source.pickles = dict(zip(numbers, finder.read_all(names, torch_file.parse), strict=True))
+    return Checkpoint(path, source, folders)
 
 
 def _find_foreign(team: Team, path: str, folders: Sequence[Folder], kind: str, options: Options) -> Checkpoint | None:
@@ -111,32 +130,58 @@ def _find_ours(team: Team, path: str, folders: Sequence[Folder]) -> NativeSource
     choice = team.decide(sighting, lambda sightings: _choose(path, sightings))
     if isinstance(choice, _Absence):
         return choice
-    if choice.everyone_has_it:
-        assert source is not None
-        return source
     holder = choice.holders[0]
     if len(choice.saves) > 1:
-        needed = list(source.files) if source is not None and team.rank in choice.holders else None
+        needed = list(source.records) if source is not None and team.rank in choice.holders else None
         present = [name for folder in folders for name in folder.files()]
         holder = team.decide((needed, present), lambda reports: _newest_whole(path, choice.holders, reports))
-    described = team.from_rank(holder, source)
+    described = source if choice.everyone_has_it else team.from_rank(holder, source)
     assert described is not None
+    if described.manifest.portable and not described.is_one_file:
+        rewritten = team.from_rank(holder, _rewritten_files(folders[0], described) if team.rank == holder else None)
+        if rewritten is None:
+            return _find_ours(team, path, folders)
+        if rewritten:
+            if team.rank == 0:
+                warn(f"{some(rewritten)} in {path} changed after the save, so the folder is read as the host's own.")
+            return _Absence(absence_error(path, Status.NONE, "folder"), "folder")
     return described
+
+
+def _rewritten_files(folder: Folder, source: NativeSource) -> list[str] | None:
+    """None if it is another of our saves that has replaced them."""
+    record = source.manifest
+    pairs = zip(source.stock_names, record.stock_files, strict=True)
+    found = [name for name, each in pairs if each.name != EXTRAS and was_rewritten(folder, name, each, record.save_id)]
+    return None if found and manifest.peek(folder) not in (None, (record.order, record.save_id)) else found
 
 
 def _look(folder: Folder, team_size: int) -> tuple[NativeSource | None, _Sighting]:
     try:
         while (data := manifest.read_bytes(folder)) is not None:
             source = NativeSource(data, folder / manifest.MANIFEST)
+            if source.stock_names and (waiting := waiting_parts(folder, source.manifest.save_id)):
+                source = NativeSource(data, source.where, waiting=waiting)
             save, count = (source.manifest.order, source.manifest.save_id), len(source.files)
             too_many = count > min(_MAX_HELD_BY_A_RANK, _MAX_HELD_BY_ALL // team_size)
-            if too_many or folder.hold(source.files) or manifest.read_bytes(folder) == data:
-                return source, _Sighting(save)
-        return None, _Sighting(kind=folder.kind(), evidence=evidence_in(folder) & ~Evidence.MANIFEST)
+            if too_many or folder.hold(source.files) or _is_unchanged(folder, data, source):
+                return source, _Sighting(save, stock_names=source.stock_names)
+        if (kind := folder.kind()) == "file" and (found := single_file.read_manifest(folder.parent(), folder.name)):
+            source = NativeSource(found[0], folder.path, (folder.name, found[1]))
+            return source, _Sighting((source.manifest.order, source.manifest.save_id), stock_names=source.stock_names)
+        return None, _Sighting(kind=kind, evidence=evidence_in(folder) & ~Evidence.MANIFEST)
     except manifest.NewerFormatError as error:
         raise shared(error) from None
     except (OSError, CheckpointError) as error:
         return None, _Sighting(error=public_class(error)(explain(error)))
+
+
+def _is_unchanged(folder: Folder, data: bytes, source: NativeSource) -> bool:
+    """Whether a file that is not here is really missing, and was not replaced or renamed just now."""
+    was_waiting = {name for name in source.stock_names if name.startswith(PREFIX)}
+    return manifest.read_bytes(folder) == data and (
+        not was_waiting or was_waiting == waiting_parts(folder, source.manifest.save_id)
+    )
 
 
 def _choose(path: str, sightings: list[_Sighting]) -> _Choice | _Absence:
@@ -146,11 +191,12 @@ def _choose(path: str, sightings: list[_Sighting]) -> _Choice | _Absence:
             holder_of.setdefault(sighting.save, rank)
     errors = (type(each.error)(f"{each.error} (Seen from rank {n}.)") for n, each in enumerate(sightings) if each.error)
     error = next(errors, None)
-    if holder_of:
+    if holder_of and sightings[0].kind != "file":  # stock reads rank 0's file, whatever is left on another disk
         if error:
             warn(f"Using another rank's copy of the manifest. {error}")
         saves = sorted(holder_of, reverse=True)
-        return _Choice(saves, [holder_of[save] for save in saves], all(each.save == saves[0] for each in sightings))
+        is_unanimous = all(each == sightings[0] for each in sightings)
+        return _Choice(saves, [holder_of[save] for save in saves], is_unanimous)
     if error:
         return _Absence(error)
     kind = next((each.kind for each in sightings if each.kind != "missing"), None)

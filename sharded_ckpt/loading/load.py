@@ -1,6 +1,7 @@
 """One load: the stored tree, the ranks' joint check of it against the live state, and the plan."""
 
 import functools
+import posixpath
 import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from sharded_ckpt.adapters.random_streams import with_new_ranks
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.errors import CheckpointMismatchError, count_ranks, name_ranks, shared, some
 from sharded_ckpt.formats.base import TreeRequest
+from sharded_ckpt.formats.foreign import torch_file
+from sharded_ckpt.formats.foreign.finder import FileFinder
+from sharded_ckpt.formats.foreign.source import ValueResolver
 from sharded_ckpt.formats.native.source import NativeSource
 from sharded_ckpt.loading.aliases import stored_names, with_aliases
 from sharded_ckpt.loading.finding import Checkpoint, find
@@ -64,7 +68,7 @@ class Load:
         """The stored tree with its tensors unread. Without `as_saved`, per-rank values are rank 0's."""
         source = self.checkpoint.source
         if as_saved and isinstance(source, NativeSource) and source.manifest.stamp is not None:
-            self.checkpoint.source = Supplemented(team, self.checkpoint, source)
+            self.checkpoint.source = Supplemented(team, self.checkpoint, source, team.rank)
         whole = functools.partial(read_whole, team, self.checkpoint, self._options)
         wanted = None if entries is None else stored_names(entries)
         view = TreeRequest(
@@ -78,6 +82,17 @@ class Load:
         if as_saved:
             self._findings.notes += self._what_ranks_lose(tree)
         return tree
+
+    def stock_tree(self, team: Team, entries: Collection[Any]) -> dict[Any, Any]:
+        """These entries of a portable file as `torch.load` would give them, with the tensors unread."""
+        (name,), folders = self.checkpoint.source.files, self.checkpoint.folders
+        finder = FileFinder(
+            team, posixpath.dirname(self.checkpoint.path), folders[0] if folders else None, weights_only=True
+        )
+        inert = finder.read(name, torch_file.parse_dict)
+        whole = functools.partial(read_whole, team, self.checkpoint, self._options)
+        view = TreeRequest(entries, team.rank, team.size, self._options.weights_only, whole)
+        return ValueResolver(view, None).settle({key: inert[key] for key in entries if key in inert})
 
     def _what_ranks_lose(self, tree: Mapping[Any, Any]) -> list[str]:
         source, notes = self.checkpoint.source, []

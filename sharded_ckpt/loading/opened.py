@@ -1,21 +1,27 @@
 """A checkpoint in any format, opened to be looked at or converted, and not loaded into live objects."""
 
+import dataclasses
 import functools
 import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from math import prod
 from typing import Any
 
 from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, some
+from sharded_ckpt.formats.base import TreeRequest
 from sharded_ckpt.formats.contents import Piece
+from sharded_ckpt.formats.foreign import safetensors_file
+from sharded_ckpt.formats.foreign.spans import Span
 from sharded_ckpt.formats.native.source import NativeSource
+from sharded_ckpt.formats.safetensors_header import MAX_HEADER_BYTES
 from sharded_ckpt.loading.aliases import with_aliases
 from sharded_ckpt.loading.load import Load
-from sharded_ckpt.loading.schedule import Schedule
+from sharded_ckpt.loading.schedule import Schedule, read_whole
 from sharded_ckpt.loading.side_by_side import node_folders
+from sharded_ckpt.loading.supplements import Supplemented
 from sharded_ckpt.memory import ScratchBuffer
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import Box, row_major_strides, split, whole
@@ -63,6 +69,9 @@ class OpenCheckpoint:
     def files_beside(self, pattern: str) -> dict[str, bytes]:
         """The contents of the small files in the checkpoint's folder whose names match."""
         places = {name: folder for folder in reversed(self.checkpoint.folders) for name in folder.files()}
+        if isinstance(self.source, NativeSource):  # such as the configs of adapters, in their subfolders
+            below = (name for name in self.source.manifest.companions if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
+            places |= {name: each for name in below for each in self.checkpoint.folders if each.size(name) is not None}
         return {name: each.read(name, 2**30) or b"" for name, each in places.items() if re.fullmatch(pattern, name)}
 
     def tree(self, entries: Collection[Any] | None = None) -> dict[Any, Any]:
@@ -71,6 +80,30 @@ class OpenCheckpoint:
         if entries is None:
             return tree
         return {key: value for key, value in with_aliases(tree, entries).items() if key in entries}
+
+    def trees_of_ranks(self, entries: Collection[Any]) -> Iterator[dict[Any, Any]]:
+        """The plain values that each rank would get at the saved world size."""
+        for rank in range(size := self.source.world_size or 1):
+            source = self.source
+            if isinstance(source, NativeSource) and source.manifest.stamp is not None:
+                source = Supplemented(self._team, self.checkpoint, source, rank)
+            checkpoint = dataclasses.replace(self.checkpoint, source=source)
+            whole = functools.partial(read_whole, self._team, checkpoint, self.options)
+            yield source.tree(TreeRequest(entries, rank, size, self.options.weights_only, whole))
+
+    def stock_weights(self) -> dict[str, dict[str, StoredTensor]]:
+        """The tensors in each safetensors file that our save wrote for the host, under the host's names."""
+        source, found = self.source, {}
+        if isinstance(source, NativeSource):
+            for name, record in zip(source.stock_names, source.manifest.stock_files, strict=True):
+                folder = next((each for each in self.checkpoint.folders if each.size(name) is not None), None)
+                if record.name.endswith(".safetensors") and folder is not None:
+                    with closing(source.open(folder, name)) as file:
+                        header = Span(
+                            file.window(0, min(record.size, MAX_HEADER_BYTES + 8)), name, folder / name, record.size
+                        )
+                        found[record.name] = safetensors_file.parse(header).tensors
+        return found
 
     def select(self, names: Sequence[str]) -> dict[Any, Any]:
         """Entries by name, or parts of them such as `state.model`. With no names, all of them."""

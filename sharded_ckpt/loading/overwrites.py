@@ -10,7 +10,7 @@ from sharded_ckpt.errors import (
     CheckpointNotFoundError,
     CheckpointUnfinishedError,
 )
-from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native import manifest, single_file
 from sharded_ckpt.options import Given, parse_options
 from sharded_ckpt.ranks.assembly import form_team, group_of, together
 from sharded_ckpt.storage.paths import PathLike, as_text, open_folder
@@ -38,5 +38,5 @@ def _version_at(path: PathLike, given: Given) -> object:
     with suppress(CheckpointError, OSError):
         if (group := group_of(given)) is None or group.rank() == 0:
             folder = open_folder(as_text(path), parse_options(given).storage_options)
-            return manifest.peek(folder) or (folder.kind() == "file" and folder.modified())
+            return manifest.peek(folder) or (folder.kind() == "file" and (single_file.peek(folder), folder.modified()))
     return None

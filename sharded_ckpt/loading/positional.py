@@ -39,8 +39,10 @@ _SMALLEST_ADDRESS = 2**24  # old versions of torch keyed a parameter by its id()
 
 
 def for_live_state(source: Source, tree: dict[Any, Any], live: LiveState, rename: Mapping[str, str]) -> dict[Any, Any]:
-    """A stored tree as `Restore.add` needs it. Ours is so already."""
-    if not isinstance(source, ForeignSource):
+    """A stored tree as `Restore.add` needs it. Ours is so already, unless it was given torch's own dicts."""
+    is_foreign = isinstance(source, ForeignSource)
+    optimizers = (path for path, each in live.objects.items() if path not in live.models and access_to(each))
+    if not is_foreign and not any(names.is_positional(node_at(tree, path)) for path in optimizers):
         return tree
     weights = []
     for path, model in live.models.items():
@@ -56,7 +58,7 @@ def for_live_state(source: Source, tree: dict[Any, Any], live: LiveState, rename
                 tree = with_nodes(tree, {path: optimizer_by_name(stored, access, live, weights, rename)})
             except CheckpointError as error:
                 raise type(error)(f"{dotted(path)}: {error} Nothing was changed.") from None
-        elif source.flattened:
+        elif isinstance(source, ForeignSource) and source.flattened:
             tree = with_nodes(tree, {path: _unflattened(stored, stateful(value).state_dict())})
     return tree
 
@@ -185,14 +187,14 @@ def _agreement(saved: Mapping[str, Any], live: Mapping[str, Any]) -> int:
 
 
 def _given_order(
-    access: OptimizerAccess, live: LiveState, stored_keys: list[Any]
+    access: OptimizerAccess, live: LiveState, stored_keys: list[Any] | None
 ) -> list[list[tuple[str, Shape | None]]]:
     """Each live group's parameters, in the order that an optimizer of the unwrapped model would have them."""
     named = named_groups(access, live.names)
     groups = [[part for _, parts in group for part in parts] for group in named]
     # FSDP1 flattens by wrapped unit, and its optimizer can only have been given the whole model.
     flattened = any(is_a(tensor, "torch.distributed.fsdp", "FlatParameter") for group in named for tensor, _ in group)
-    if flattened or _counts_through_model(stored_keys):
+    if flattened or _counts_through_model(stored_keys or []):
         order: dict[int, int] = {}
         for model in live.models.values():
             with model.plain() as module:
@@ -200,9 +202,21 @@ def _given_order(
         groups = [sorted(group, key=lambda part: order.get(id(part.parameter), len(order))) for group in groups]
     elif (engine := _engine_in(live)) is not None and getattr(engine.optimizer, "round_robin_gradients", False):
         groups = [_undealt(group, engine.seq_dp_world_size) for group in groups]
-    if sum(map(len, groups)) > len(stored_keys):
+    if stored_keys is not None and sum(map(len, groups)) > len(stored_keys):
         groups = [[part for part in group if part.parameter.requires_grad] for group in groups]
     return [[(part.names[0], _shape_of(part.parameter)) for part in group] for group in groups]
+
+
+def positions_of(access: OptimizerAccess, live: LiveState, *, through_model: bool = False) -> dict[str, int]:
+    """The number by which torch keys each parameter's state. Lightning's sharded strategies count `through_model`."""
+    groups = _given_order(live.through_wrapper(access), live, None)
+    listed = [name for group in groups for name, _ in group]
+    if through_model and len(live.models) == 1:
+        with next(iter(live.models.values())).plain() as module:
+            places = {name: place for place, (name, _) in enumerate(module.named_parameters())}
+        if places.keys() >= set(listed):
+            return {name: places[name] for name in sorted(listed, key=places.__getitem__)}
+    return {name: position for position, name in enumerate(listed)}
 
 
 def _shape_of(parameter: Any) -> Shape | None:

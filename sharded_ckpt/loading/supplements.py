@@ -30,12 +30,12 @@ SAME_AS_RANK_0 = "__same_as_rank_0__"
 class Supplemented(Source):
     """The main checkpoint, overlaid with this rank's supplement. It also knows those that it may have to serve."""
 
-    def __init__(self, team: Team, checkpoint: Checkpoint, main: NativeSource) -> None:
+    def __init__(self, team: Team, checkpoint: Checkpoint, main: NativeSource, rank: int) -> None:
         assert main.manifest.stamp is not None
         self.kind, self.world_size = main.kind, main.world_size
         self._main = main
         self._names = [supplement_name(main.manifest.stamp, rank) for rank in range(1, main.world_size)]
-        self._own = self._names[team.rank - 1] if 0 < team.rank < main.world_size else None
+        self._own = self._names[rank - 1] if 0 < rank < main.world_size else None
         # At another size, a parameter's new owner may need the state that any rank had.
         self._needs_all = bool(main.manifest.by_name) and team.size != main.world_size
         found = _read_manifests(checkpoint.folders, [self._own] if self._own else [])

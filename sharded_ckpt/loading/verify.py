@@ -66,7 +66,7 @@ def verify_files(checkpoint: Checkpoint, options: Options, progress: Progress | 
         pieces = _pieces_by_file(part.source, report)
         for name, holders in found.items():
             report.files += len(holders)
-            if not holders:
+            if not holders and part.source.files[name].is_needed:
                 where = part.folders[0] / name if len(part.folders) == 1 else name
                 origin = part.source.files[name].origin
                 report.damage.append(f"{where} is missing." + (f" It was written by {origin}." if origin else ""))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sharded_ckpt.errors import CheckpointDamagedError, CheckpointNotFoundError, CheckpointUnfinishedError, some
 from sharded_ckpt.formats.foreign.spans import UnreadableError
-from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native import manifest, single_file
 from sharded_ckpt.formats.native.file_names import save_files, supplements_in
 from sharded_ckpt.formats.native.folder import Evidence, Status, evidence_in, state_of
 from sharded_ckpt.formats.native.source import NativeSource
@@ -125,7 +125,8 @@ def examine(team: Team, listed: Listed, options: Options) -> Listed:
 
 def with_findings(listed: Listed, opened: OpenCheckpoint) -> Listed:
     is_native = isinstance(opened.source, NativeSource)
-    flaws = [f"lacks {some(lacking, 2)}"] if (lacking := opened.lacking(opened.source.files)) else []
+    lacking = opened.lacking([name for name, facts in opened.source.files.items() if facts.is_needed])
+    flaws = [f"lacks {some(lacking, 2)}"] if lacking else []
     problems = [f"{listed.path} {each}." for each in flaws]
     if not is_native:
         problems += [str(each) for each in opened.source.inventory()[1] if isinstance(each, CheckpointDamagedError)]
@@ -145,7 +146,7 @@ def without_parts(examined: Collection[Listed]) -> list[Listed]:
 
 
 def is_ours(folder: Folder) -> bool:
-    """Whether this one disk shows a save of ours there, finished or not."""
+    """Whether this one disk shows a folder of ours there, finished or not."""
     return bool(evidence_in(folder))
 
 
@@ -175,8 +176,10 @@ def _gather(
 def _view(place: Folder, is_foreign: Callable[[list[str]], bool]) -> _DiskView:
     if (head := manifest.peek(place)) is not None:
         return _DiskView(Evidence.MANIFEST, saved_at=head[0])
+    if (is_file := place.kind() == "file") and (head := single_file.peek(place)) is not None:
+        return _DiskView(Evidence.MANIFEST, saved_at=head[0])
     names = [*place.files(), *(f"{name}/" for name in place.folders())]
-    if place.kind() == "file" or is_foreign(names):
+    if is_file or is_foreign(names):
         return _DiskView(evidence_in(place), is_foreign=True, saved_at=place.modified())
     return _DiskView(evidence_in(place), is_empty=not names)
 

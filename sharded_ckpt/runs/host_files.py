@@ -1,12 +1,13 @@
 """The files of a checkpoint that a host writes by itself. Nothing else in a folder is ever taken to be the host's."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native.file_names import EXTRAS
+from sharded_ckpt.formats.native.folder import delete_below
 from sharded_ckpt.reporting import warn
 from sharded_ckpt.storage.base import Folder
 
@@ -29,7 +30,7 @@ class HostFiles:
 
     def state_among(self, names: Collection[str]) -> list[str]:
         """The mark comes first, so that a deletion that is cut short leaves nothing that passes for whole."""
-        pattern = f"{self.state}|({self.sharded_folders})/({_DCP_FILE}|{_DEEPSPEED_FILE})"
+        pattern = f"{self.state}|{re.escape(EXTRAS)}|({self.sharded_folders})/({_DCP_FILE}|{_DEEPSPEED_FILE})"
         found = [name for name in names if re.fullmatch(pattern, name)]
         if any(name.endswith("_states.pt") for name in found):
             found += {"latest", "zero_to_fp32.py"}.intersection(names)
@@ -49,12 +50,14 @@ class HostFiles:
 
         def delete() -> None:
             now = folder.files_below()  # what a hook has written since stays
-            delete_below(folder, [name for name in self.state_among(before) if now.get(name) == before[name]])
+            old = self.state_among(before.keys() - _listed_in(folder))
+            delete_below(folder, [name for name in old if now.get(name) == before[name]])
 
         return delete
 
     def warn_if_saved_over(self, folder: Folder) -> None:
-        if self._has_mark_in(folder) and folder.size(manifest.MANIFEST) is not None:
+        record = manifest.read_if_sound(folder) if self._has_mark_in(folder) else None
+        if record is not None and not record.portable:
             warn(
                 f"{folder.path} also holds a stock checkpoint, probably a newer one saved with sharded-ckpt switched "
                 "off. Ours is loaded. To load the other, call sharded_ckpt.remove on the folder first."
@@ -67,9 +70,7 @@ class HostFiles:
         return False
 
 
-def delete_below(folder: Folder, names: Sequence[str]) -> None:
-    """Delete files by their relative paths, and the subfolders that this empties."""
-    for name in names:
-        folder.delete(name)
-    for subfolder in sorted({str(each) for name in names for each in PurePosixPath(name).parents[:-1]}, reverse=True):
-        folder.child(subfolder).remove_if_empty()
+def _listed_in(folder: Folder) -> set[str]:
+    """The files that our current checkpoint here counts as its own."""
+    record = manifest.read_if_sound(folder)
+    return set() if record is None else {*record.companions, *(each.name for each in record.stock_files)}

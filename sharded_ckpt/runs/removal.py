@@ -1,13 +1,14 @@
 """Deletes a checkpoint from every disk. Only files that a save is known to have written are deleted."""
 
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native import manifest, single_file
 from sharded_ckpt.formats.native.file_names import supplements_in
-from sharded_ckpt.formats.native.folder import delete_supplements, delete_withdrawn, withdraw
+from sharded_ckpt.formats.native.folder import delete_below, delete_supplements, delete_withdrawn, withdraw
+from sharded_ckpt.formats.native.stock_files import was_rewritten
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.runs.catalogue import is_ours
-from sharded_ckpt.runs.host_files import HostFiles, delete_below
+from sharded_ckpt.runs.host_files import HostFiles
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import open_folder
 
@@ -17,15 +18,21 @@ def remove_checkpoint(team: Team, path: str, options: Options, host: HostFiles |
     folder = open_folder(path, options.storage_options)
     acts = team.first_on_disk(folder.parent().identity()) and not folder.unlink()
     if acts and folder.kind() == "file":
-        if host is None:
+        if host is None and single_file.peek(folder) is None:
             raise CheckpointError(f"{path} is a file and not one of our checkpoints, so it was left alone.")
-        folder.parent().delete(folder.path.rpartition("/")[2])
+        folder.parent().delete(folder.name)
         acts = False
     has_ours = acts and is_ours(folder)
     recorded = team.decide(_recorded_companions(folder) if has_ours else None, _joined)  # and no disk has refused
+    record = manifest.read_if_sound(folder) if has_ours else None
     if has_ours:
         withdraw(folder)
     team.barrier()  # no disk has a manifest that promises the files
+    if record is not None:
+        stock_files = [each for each in record.stock_files if each.name]
+        if host is None:  # a file that someone has rewritten is theirs
+            stock_files = [each for each in stock_files if not was_rewritten(folder, each.name, each, record.save_id)]
+        delete_below(folder, [each.name for each in reversed(stock_files)])
     if acts and host is not None:
         names = folder.files_below()
         delete_below(

@@ -47,6 +47,11 @@ class CapturedState:
         self.untrusted: dict[str, list[str]] = {}  # values that `weights_only=True` would refuse, with their classes
         self.step: Step | None = None
         self.unclaimed: set[KeyPath] = set()  # see `UnclaimedState`
+        # For a save with stock files:
+        self.tree = tree
+        self.spanning: dict[int, KeyPath] = {}  # by id, the sharded tensors and unions, and what holds them
+        self.blobs: dict[KeyPath, tuple[Any, int]] = {}  # plain values too long for the manifest, with their lengths
+        self.dropped: Collection[KeyPath] = ()
         self._replicas = replicas
         self._ties: Ties[KeyPath] = Ties()
         self._encoder = values.Encoder()
@@ -60,17 +65,26 @@ class CapturedState:
 
     def drop(self, paths: Collection[KeyPath]) -> None:
         """Leave out these nodes, and all below them."""
-        lengths = set(map(len, paths))
+        self.dropped, lengths = paths, set(map(len, paths))
         for listing in (self.structure, self.values) if paths else ():
             kept = [n for n, node in enumerate(listing.nodes) if not any(node.path[:each] in paths for each in lengths)]
             listing.nodes, listing.shards = [listing.nodes[n] for n in kept], [listing.shards[n] for n in kept]
             listing.entry_starts = [bisect.bisect_left(kept, start) for start in listing.entry_starts]
+
+    def devices(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for node, shards in zip(self.structure.nodes, self.structure.shards, strict=True):
+            if shards is not None and shards.views and (entry := str(node.path[0])) not in found:
+                found[entry] = str(shards.views[0].device)
+        return {entry: device for entry, device in found.items() if device != "cpu"}
 
     def _add(self, path: KeyPath, value: Any) -> None:
         if is_dense(value):
             self._add_tensor(path, value)
             return
         contents = _contents(value, path)
+        if contents == _SPANS_RANKS:
+            self.spanning[id(value)] = path
         is_dict = isinstance(value, Mapping)
         has_path_keys = is_dict and contents != _PLAIN and values.are_path_keys(value)
         if contents == _SPANS_RANKS and has_path_keys:
@@ -97,6 +111,8 @@ class CapturedState:
             shards = shards_of(tensor)
         except CheckpointError as error:
             raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from None
+        if type(tensor) is not torch.Tensor and is_sharded(tensor):
+            self.spanning[id(tensor)] = path
         if len(shards.shape) > MAX_DIMENSIONS:
             raise CheckpointError(
                 f"{dotted(path)} cannot be saved: it has over {MAX_DIMENSIONS} dimensions. Reshape it."
@@ -114,6 +130,7 @@ class CapturedState:
         if len(data) <= _MAX_INLINE_BYTES:
             self.values.add(Node(path, "value", value=data))
         else:
+            self.blobs[path] = value, len(data)
             self.values.add(Node(path, "blob", "uint8", (len(data),)), whole_shards(tensor_of(data)))
 
     def _encode(self, path: KeyPath, value: Any) -> bytes:
@@ -131,7 +148,9 @@ def capture_state(request: SaveRequest) -> CapturedState:
     tree, replicas = request.capture()
     captured = CapturedState(tree, replicas)
     synchronize(view for shards in captured.structure.shards if shards is not None for view in shards.views)
-    if request.trusted and "weights_only" not in request.given:
+    if request.is_portable:
+        captured.untrusted = {}  # they are as stock stores them
+    elif request.trusted and "weights_only" not in request.given:
         captured.untrusted = {
             name: classes for name, classes in captured.untrusted.items() if not name.startswith(request.trusted)
         }

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.formats.native import manifest
+from sharded_ckpt.formats.native import manifest, single_file
+from sharded_ckpt.formats.registry import FILE_SUFFIXES
 from sharded_ckpt.storage.base import Folder
 
 # Above any real clock. A manifest that claims more is damaged, and must not use up the numbers.
@@ -29,20 +30,27 @@ class Clock:
             if folder is not None:
                 self._orders[folder.path] = order
 
-    def look_beside(self, folder: Folder, advance: Callable[[], None] = lambda: None) -> Folder | None:
+    def look_beside(
+        self, folder: Folder, advance: Callable[[], None] = lambda: None, *, siblings: bool = True
+    ) -> Folder | None:
         """Observe the checkpoints at and beside a folder, and return the newest."""
-        siblings = []
+        others = []
         with suppress(OSError):
             parent = folder.parent()
-            siblings = [parent.child(name) for name in parent.folders() if parent / name != folder.path]
+            names = (
+                [*parent.folders(), *(each for each in parent.files() if each.endswith(FILE_SUFFIXES))]
+                if siblings
+                else []
+            )
+            others = [parent.child(name) for name in names if parent / name != folder.path]
         self._orders.pop(folder.path, None)
-        for each in (folder, *siblings):
+        for each in (folder, *others):
             if each.path not in self._orders:
                 advance()
                 with suppress(OSError, CheckpointError):
-                    if (head := manifest.peek(each)) is not None:
+                    if (head := manifest.peek(each) or single_file.peek(each)) is not None:
                         self.observe(head[0], each)
-        known = [each for each in (folder, *siblings) if each.path in self._orders]
+        known = [each for each in (folder, *others) if each.path in self._orders]
         return max(known, key=lambda each: self._orders[each.path], default=None)
 
     def next(self) -> int:

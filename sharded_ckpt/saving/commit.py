@@ -5,18 +5,19 @@ files it lists them, commits, deletes their claims, and then checks that it is s
 that, none of them can become it. S3 cannot rename, so there a save commits only if nobody has since it began.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.native import manifest
-from sharded_ckpt.formats.native.file_names import PREFIX, SaveFile, claim_name, save_files
+from sharded_ckpt.formats.native.file_names import PREFIX, SaveFile, claim_name, part_name, save_files
 from sharded_ckpt.formats.native.folder import delete_claims, delete_files, delete_supplements
+from sharded_ckpt.formats.native.stock_files import waiting_parts
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.reporting import log
 from sharded_ckpt.storage.base import Folder
 
-_IN_DOUBT = " The path holds what it held before, or the whole new checkpoint."
+IN_DOUBT = " The path holds what it held before, or the whole new checkpoint."
 
 
 class RivalSaveError(CheckpointError):
@@ -59,7 +60,7 @@ class Commit:
         leader = 0 if with_rank_0 else min([team.rank, *(each.claimant for each in self._files() if each.claimant)])
         self.disks = team.decide(leader, _settled)
 
-    def publish_manifest(self, data: bytes, *, keep_supplements: bool) -> None:
+    def publish_manifest(self, data: bytes, stock_names: Sequence[str], *, keep_supplements: bool) -> None:
         """Put the manifest on every disk, and then delete what it replaces. Only a disk's leader needs `data`."""
         team, several_disks = self._team, any(self.disks)
         others = []
@@ -70,7 +71,7 @@ class Commit:
         if several_disks:
             team.barrier()  # every copy is synced, and every disk had room for the manifest
         team.advance()
-        self.may_be_published, team.caveat = True, _IN_DOUBT
+        self.may_be_published, team.caveat = True, IN_DOUBT
         if several_disks:
             team.barrier()  # no rank will delete its files now, whatever goes wrong
         if self.leads_disk:
@@ -86,15 +87,13 @@ class Commit:
         spared = {each.save_id for each in others if each.claimant is not None and self.folder.publishes_late}
         obsolete = [each for each in others if each.claimant is None and each.save_id not in spared]
         self._clear_away(obsolete, keep_supplements=keep_supplements)
+        if self.leads_disk and stock_names:
+            self._name_stock_files(stock_names)
 
     def shut_out_rivals(self) -> None:
         """Where no manifest says which files are current, the later of two writers deletes the other's at once."""
         delete_claims(self.folder, self._prefix, own=self.save_id, keep_own=True)
         delete_files(self.folder, self._files(own=False))
-
-    def part_name(self, number: int) -> str:
-        """Where a file waits until `publish_files` gives it the name that its format prescribes."""
-        return f"{self._prefix}{self.save_id}-part-{number}"
 
     def publish_files(self, renames: Mapping[str, str], replaced: Iterable[str]) -> None:
         """Delete the files that are `replaced`, and rename ours, each in the order given."""
@@ -104,6 +103,7 @@ class Commit:
             for name in replaced:
                 self.folder.delete(name)
             for part, name in renames.items():
+                self.folder.child(name).parent().make()
                 self.folder.rename(part, name)
         self.folder.delete(self._claim)
         self.folder.sync()
@@ -141,6 +141,23 @@ class Commit:
             if is_current and self.leads_disk:
                 delete_files(self.folder, obsolete, self._team.advance)
                 delete_supplements(self.folder, lambda each: not keep_supplements)
+
+    def _name_stock_files(self, names: Sequence[str]) -> None:
+        """Our reader finds them under either name. For stock, the old ones all go first, so that none are mixed."""
+        present = waiting_parts(self.folder, self.save_id)  # none, if another job has committed since
+        parts = {
+            part: name for number, name in enumerate(names) if (part := part_name(self.save_id, number)) in present
+        }
+        for name in reversed(parts.values()):
+            self.folder.delete(name)
+        self.folder.sync()
+        for part, name in parts.items():
+            (parent := self.folder.child(name).parent()).make()
+            with suppress(FileNotFoundError):
+                self.folder.rename(part, name)
+            if "/" in name:
+                parent.sync()
+        self.folder.sync()
 
     @contextmanager
     def _claim_needed(self) -> Iterator[None]:

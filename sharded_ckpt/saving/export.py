@@ -8,7 +8,7 @@ import xxhash
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.base import OutputFile
-from sharded_ckpt.formats.native.file_names import new_save_id
+from sharded_ckpt.formats.native.file_names import new_save_id, part_name
 from sharded_ckpt.formats.registry import Format
 from sharded_ckpt.options import Options
 from sharded_ckpt.ranks.team import Team
@@ -24,7 +24,7 @@ class Export:
         """Refuses a destination that cannot be written, before the checkpoint is opened."""
         self.path, self._format, self._options = as_text(path), target, options
         self._place = place = open_folder(self.path, options.storage_options)
-        self.name = place.path.rpartition("/")[2]
+        self.name = place.name
         kind, wanted = place.kind(), "folder" if target.files else "file"
         if kind not in (wanted, "missing"):
             raise CheckpointError(f"{self.path} is a {kind}, and this export is a {wanted}. Choose another name.")
@@ -49,7 +49,8 @@ class Export:
         """Returns the number of bytes. The last file is what tells a reader that a folder is complete."""
         folder = self._place if self._format.files else self._place.parent()
         team = Team(f"export {self.path}", (0,), self._options.timeout)
-        commit = Commit(team, folder, new_save_id(), f"{_HIDDEN}{xxhash.xxh32_hexdigest(os.fsencode(self.name))}-")
+        prefix = f"{_HIDDEN}{xxhash.xxh32_hexdigest(os.fsencode(self.name))}-"
+        commit = Commit(team, folder, new_save_id(), prefix)
         names: dict[str, str] = {}  # as written, and as published
         size = 0
         try:
@@ -60,7 +61,7 @@ class Export:
             for name in self._replaced_files() if folder.is_remote else ():
                 folder.delete(name)
             for number, file in enumerate(files):
-                part = file if folder.is_remote else file._replace(name=commit.part_name(number))
+                part = file if folder.is_remote else file._replace(name=part_name(commit.save_id, number, prefix))
                 size += write_file(folder, part, self._options.memory_budget // 2, team.advance).size
                 names[part.name] = file.name
             if folder.is_remote:

@@ -1,16 +1,18 @@
 """One rank's data files: a kept one for what has not changed since the save before, and one for the rest."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
 from sharded_ckpt.formats.native import data_file, manifest
+from sharded_ckpt.formats.native.blocks import BLOCK_SIZE
 from sharded_ckpt.formats.native.data_file import NamedBox, path_name
 from sharded_ckpt.formats.native.file_names import data_file_name
 from sharded_ckpt.memory import collector_paused
 from sharded_ckpt.options import Options
+from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.planning.sharing import bits_of
 from sharded_ckpt.planning.writes import chosen
 from sharded_ckpt.ranks.team import Team
@@ -28,14 +30,25 @@ class RankOutcome(NamedTuple):
 
 
 class RankFiles:
-    def __init__(self, team: Team, options: Options, captured: CapturedState, writes: tuple[bytes, bytes]) -> None:
-        """`writes` has a bit for each node of the structure, and for each of the values."""
+    def __init__(
+        self,
+        team: Team,
+        options: Options,
+        captured: CapturedState,
+        writes: tuple[bytes, bytes],
+        spared: Collection[KeyPath] | None,
+    ) -> None:
+        """`writes` has a bit for each node of the structure, and for each of the values.
+
+        The `spared` nodes are in stock files; None stands for all.
+        """
         self._team = team
         self._options = options
         self._structure = captured.structure.nodes
         self._chosen: list[tuple[NodeList, list[int]]] = [
-            (captured.structure, chosen(writes[0])),
-            (captured.values, chosen(writes[1])),
+            (listing, [node for node in chosen(bits) if not spared or listing.nodes[node].path not in spared])
+            for listing, bits in zip((captured.structure, captured.values), writes, strict=True)
+            if spared is not None
         ]
         # What this rank writes. A background save puts copies here.
         self.views: list[torch.Tensor] = [
@@ -76,7 +89,7 @@ class RankFiles:
         rank, options = self._team.rank, self._options
         file = data_file.lay_out(data_file_name(save_id, rank, kept), boxes, options.chunk_bytes)
         size, checksum = write_file(folder, file, options.memory_budget, self._team.advance)
-        return manifest.File(file.name, rank, socket.gethostname(), size, data_file.BLOCK_SIZE, str(checksum), kept)
+        return manifest.File(file.name, rank, socket.gethostname(), size, BLOCK_SIZE, str(checksum), kept)
 
     def _take_pieces(self) -> tuple[list[NamedBox], bool]:
         """What to write, and whether any of it is a shard. This lets go of the live state."""

@@ -26,6 +26,8 @@ from sharded_ckpt.reporting import log
 from sharded_ckpt.saving.agree import KnownPlans
 from sharded_ckpt.saving.capture import CapturedState, capture_state
 from sharded_ckpt.saving.clock import Clock
+from sharded_ckpt.saving.file_save import FileSave
+from sharded_ckpt.saving.folder_save import FolderSave
 from sharded_ckpt.saving.pending import PendingSave
 from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.save import Save
@@ -166,13 +168,13 @@ class Saver:
             with collector_paused():
                 save.agree(cast(CapturedState, captured[0]))
                 if request.in_background:
-                    save.files.views = self._stage.copy(save.files.views)
+                    save.stage(self._stage)
             if request.in_background:
                 save.team.progress.on_terminal = False  # training's own progress bar is there
                 captured.clear()
                 job.detach()
             save.write_and_commit()
-        summary = save.summary if request.is_logged else ""
+        summary = "" if request.is_supplement else save.summary
         if request.in_background:
             _log(summary, started)
         return summary
@@ -184,11 +186,16 @@ class Saver:
         while True:
             team = form_team(f"save {request.path}", request.given)
             team.interrupted = job.interrupted
-            save = Save(team, request, begin(team, request.given, _first_error(earlier)), self._plans, self.clock)
+            timeout = team.timeout
+            if request.patience is not None and team.rank == 0:
+                team.timeout = min(timeout, request.patience)
+            kind = FileSave if request.stock_files and request.stock_files.is_one_file else FolderSave
+            save = kind(team, request, begin(team, request.given, _first_error(earlier)), self._plans, self.clock)
             with save.guarded():
                 if isinstance(captured, BaseException):
                     raise captured
-                if len(paths := save.meet(captured)) == 1:
+                paths, team.timeout = save.meet(captured), timeout
+                if len(paths) == 1:
                     return save
                 time.sleep(_SIGNAL_SKEW_SECONDS)
                 interrupted_here = self._path_of_handler_within(request) in paths

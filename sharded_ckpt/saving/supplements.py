@@ -66,7 +66,8 @@ class LoneSaver:
             changes = {
                 "path": f"{path}/{supplement_name(stamp, rank)}",
                 "capture": lambda: (own, {}),
-                "is_logged": False,
+                "is_supplement": True,
+                "stock_files": None,
             }
         saver.submit(dataclasses.replace(request, given=alone(request.given), **changes))
         saver.after_commit(lambda: _prune(folder, rank, stamp, replaced))

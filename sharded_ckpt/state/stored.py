@@ -40,6 +40,7 @@ class StoredTensor(msgspec.Struct, eq=False):
     borrowed: bool = False  # and this is another rank's, because the loading rank has none of its own
     elsewhere: bool = False  # at the saved world size, only other ranks had it
     owner_only: bool = False  # it has one value, which only some of the ranks that saved had
+    was_sharded: bool = False  # though a stock file holds it in one piece
     # What a new tensor for it must be, beyond its values:
     is_parameter: bool = False
     requires_grad: bool = False

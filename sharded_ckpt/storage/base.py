@@ -32,6 +32,11 @@ class Folder(ABC):
     parallel_reads: int  # how many reads in flight suit this storage
     is_remote: bool  # then it has no links, and a reader's window takes memory
     publishes_late = False  # whether `publish` may still take effect just after its claim has been deleted
+    is_object_store = False  # then a file appears only once it is whole, and a rename is a copy
+
+    @property
+    def name(self) -> str:
+        return self.path.rstrip("/").rpartition("/")[2]
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"
@@ -55,8 +60,9 @@ class Folder(ABC):
     def release(self) -> None:  # noqa: B027
         """Let go of the files that are held."""
 
+    @abstractmethod
     def rename(self, name: str, new_name: str) -> None:
-        raise NotImplementedError("only a mounted file system renames in one step")
+        """Replace whatever file has the new name. Raises FileNotFoundError if `name` is gone."""
 
     @abstractmethod
     def kind(self) -> Literal["missing", "file", "folder"]: ...

@@ -59,7 +59,7 @@ class RemoteFolder(Folder):
     def __init__(self, url: str, filesystem: Any) -> None:
         self.path = url
         self._filesystem = filesystem
-        self._is_object_store = bool(filesystem.async_impl)
+        self.is_object_store = bool(filesystem.async_impl)
         self.publishes_late = True
 
     def kind(self) -> Literal["missing", "file", "folder"]:
@@ -113,7 +113,7 @@ class RemoteFolder(Folder):
 
     def make(self) -> None:
         # Object stores have no folders, and asking s3fs for one would create a mistyped bucket.
-        if not self._is_object_store:
+        if not self.is_object_store:
             self._call(self._filesystem.makedirs, self.path, self.path, exist_ok=True)
 
     def touch(self, name: str) -> None:
@@ -134,12 +134,19 @@ class RemoteFolder(Folder):
     def publish(self, claim: str, name: str, data: bytes) -> None:
         if self.size(claim) is None:
             raise FileNotFoundError(self / claim)
-        if self._is_object_store:
+        if self.is_object_store:
             self._put(name, data)
             self.delete(claim)
         else:
             self._put(claim, data)
             self._call(self._filesystem.mv, self / name, self / claim, self / name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        self.copy(name, new_name)  # not `mv`, which would take brackets in a name for a pattern
+        self.delete(name)
+
+    def copy(self, name: str, new_name: str) -> None:
+        self._call(self._filesystem.cp_file, self / new_name, self / name, self / new_name)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -149,7 +156,7 @@ class RemoteFolder(Folder):
         pass
 
     def remove_if_empty(self) -> None:
-        if not self._is_object_store:
+        if not self.is_object_store:
             with suppress(OSError):
                 self._call(self._filesystem.rmdir, self.path, self.path)
 

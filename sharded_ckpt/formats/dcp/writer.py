@@ -9,6 +9,7 @@ import torch
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.base import FileStream, OutputFile, small_file
 from sharded_ckpt.formats.contents import Contents
+from sharded_ckpt.memory import copy_values
 from sharded_ckpt.planning.boxes import Box, whole
 from sharded_ckpt.state.stored import AnyTensor, is_tensor, map_stored, stored_tensors
 from sharded_ckpt.state.tree import map_leaves
@@ -33,9 +34,7 @@ def lay_out(contents: Contents) -> Iterator[OutputFile]:
         for key, value in flat.items():
             if not is_tensor(value):
                 listed[key] = metadata.BytesStorageMetadata()
-                places[metadata.MetadataIndex(key)] = _append(
-                    stream, contents.in_memory(value) if stored_tensors(value) else value
-                )
+                places[metadata.MetadataIndex(key)] = _append(stream, _in_memory(value, contents))
                 continue
             dtype = contents.dtype_of(value)
             # Tied names share their chunks, and an empty tensor has one all the same.
@@ -62,6 +61,16 @@ def _flattened(tree: dict[Any, Any]) -> tuple[dict[str, Any], Any]:
     except ValueError as error:
         raise CheckpointError(f"DCP cannot tell two names apart ({error}). Use --entry or --rename.") from None
     return map_leaves(flat, lambda leaf: stored.get(id(leaf), leaf)), paths
+
+
+def _in_memory(value: Any, contents: Contents) -> Any:
+    """DCP pickles a container that it does not flatten, such as a tuple, with the tensors inside it."""
+    if not (stored := stored_tensors(value)):
+        return value
+    made = {each: torch.empty(each.shape, dtype=contents.dtype_of(each)) for each in stored}
+    for number, box, data in contents.pieces(stored):
+        copy_values(made[stored[number]][box.slices()], data)
+    return map_stored(value, made.__getitem__)
 
 
 def _append(stream: FileStream, value: Any) -> Any:

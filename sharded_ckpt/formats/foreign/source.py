@@ -102,7 +102,7 @@ class ForeignSource(Source):
         wanted = self.contents
         if view.entries is not None:
             wanted = {key: value for key, value in (self.offered | self.contents).items() if key in view.entries}
-        tree = _ValueResolver(view, self.world_size).settle(wanted)
+        tree = ValueResolver(view, self.world_size).settle(wanted)
         for key, value in tree.items():
             # Another object may hold a wrapped module's state_dict, and expect it back as it was.
             if view.world_size is None or str(key).startswith(_MODULES_AND_OPTIMIZERS):
@@ -166,7 +166,7 @@ def _named_by_shape(tree: dict[Any, Any]) -> dict[Any, Any]:
     return tree
 
 
-class _ValueResolver:
+class ValueResolver:
     """Picks this rank's values, fetches in one round what must be in memory, and builds the objects."""
 
     def __init__(self, view: TreeRequest, saved_world_size: int | None) -> None:

@@ -2,21 +2,26 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.formats.accelerate.writer import trainers_random_state
 from sharded_ckpt.formats.base import OutputFile, small_file
 from sharded_ckpt.formats.contents import Contents, Origin
 from sharded_ckpt.formats.hugging_face import peft_adapter
-from sharded_ckpt.formats.safetensors import lay_out_shards
+from sharded_ckpt.formats.safetensors import SafetensorsFile, Weights
+from sharded_ckpt.formats.torch_save.archive import TorchFile
+from sharded_ckpt.formats.torch_save.optimizers import in_order_of
 from sharded_ckpt.memory import DTYPE_NAMES
 from sharded_ckpt.reporting import warn
 from sharded_ckpt.state.stored import AnyTensor
 
 FILES = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_model\.safetensors|adapter_config\.json"
+FILES += r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|trainer_state\.json"
 
-_INDEX, _CONFIG = "model.safetensors.index.json", "config.json"
+_INDEX, _CONFIG, _TRAINER_STATE = "model.safetensors.index.json", "config.json", "trainer_state.json"
 # The config, the tokenizer and custom code, which `save_pretrained` puts beside the weights.
 PRETRAINED_FILES = (
     r"(\w+_)?config\.json|(tokenizer|vocab|merges|chat_template|special_tokens_map|added_tokens|normalizer)\.[\w.]+"
@@ -25,8 +30,27 @@ PRETRAINED_FILES = (
 
 
 def lay_out(contents: Contents) -> Iterator[OutputFile]:
-    origin, weights = contents.origin, contents.weights()
+    origin = contents.origin
     companions = origin.files_beside(PRETRAINED_FILES)
+    if any(b'"auto_map"' in text for name, text in companions.items() if name.endswith("config.json")):
+        companions |= origin.files_beside(r"\w+\.py")  # custom code
+    is_whole_run = not contents.entries and contents.dtype is None and not contents.rename
+    if is_whole_run and (state := origin.tree(["trainer_state"]).get("trainer_state")):
+        yield from _lay_out_training_state(contents)
+        companions |= origin.files_beside(r"training_args\.bin") | {_TRAINER_STATE: state.encode()}
+    # A Trainer's save has these under the names that the host publishes, which it may have converted.
+    published = (
+        origin.stock_weights()
+        if "trainer_state" in origin.source.entries() and list(contents.entries) in ([], ["model"])
+        else {}
+    )
+    if adapters := {name: each for name, each in published.items() if name.endswith(peft_adapter.WEIGHTS)}:
+        companions |= origin.files_beside(f"[^/]+/{re.escape(peft_adapter.CONFIG)}")
+        yield from itertools.starmap(small_file, companions.items())
+        yield from _safetensors(contents.prepared(adapters), contents)
+        return
+    merged = {name: tensor for each in published.values() for name, tensor in each.items()}
+    weights = contents.prepared({"model": merged})["model"] if merged else contents.weights()
     if peft_adapter.CONFIG not in companions:
         yield from _lay_out_model(weights, companions, contents)
         return
@@ -34,7 +58,22 @@ def lay_out(contents: Contents) -> Iterator[OutputFile]:
     if not any(name.startswith("adapter_model.") for name in origin.source.files):  # else PEFT wrote them
         weights = peft_adapter.as_peft_saves_them(weights, config, origin.path)
     yield from itertools.starmap(small_file, companions.items())
-    yield from lay_out_shards({peft_adapter.WEIGHTS: weights}, contents)
+    yield from _safetensors({peft_adapter.WEIGHTS: weights}, contents)
+
+
+def _lay_out_training_state(contents: Contents) -> Iterator[OutputFile]:
+    """What a stock Trainer resumes from."""
+    origin = contents.origin
+    tree = origin.tree(["model", "optimizer", "scheduler", "scaler"])
+    if "optimizer" in tree:
+        tree["optimizer"] = in_order_of(tree.get("model", {}), tree["optimizer"])
+    files = {f"{key}.pt": each for key, each in tree.items() if key != "model"}
+    is_distributed = (origin.source.world_size or 1) > 1
+    for rank, own in enumerate(origin.trees_of_ranks(["random"])):
+        if own:
+            name = f"rng_state_{rank}.pth" if is_distributed else "rng_state.pth"
+            files[name] = trainers_random_state(own["random"], rank + 1 if is_distributed else None)
+    return contents.filled([TorchFile(name, each) for name, each in files.items()])
 
 
 def _lay_out_model(
@@ -52,12 +91,16 @@ def _lay_out_model(
             companions[_CONFIG] = _as_json(_with_dtype(config, DTYPE_NAMES[contents.dtype]))
     shards = _shards(weights, contents)
     files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": each for number, each in enumerate(shards, 1)}
-    yield from lay_out_shards(files, contents)
+    yield from _safetensors(files, contents)
     index = {
         "metadata": {"total_size": sum(map(contents.size_of, weights.values()))},
         "weight_map": {name: file for file, shard in files.items() for name in shard},
     }
     yield from itertools.starmap(small_file, (companions | {_INDEX: _as_json(index)}).items())
+
+
+def _safetensors(files: Mapping[str, Weights], contents: Contents) -> Iterator[OutputFile]:
+    return contents.filled([SafetensorsFile(name, each, dtype_of=contents.dtype_of) for name, each in files.items()])
 
 
 def _parsed(name: str, companions: dict[str, bytes], origin: Origin) -> dict[str, Any]:

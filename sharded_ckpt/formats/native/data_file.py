@@ -10,14 +10,13 @@ import xxhash
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.base import FileStream, OutputFile
+from sharded_ckpt.formats.native.blocks import BLOCK_SIZE, DIGEST_BYTES, BlockWriter
 from sharded_ckpt.formats.safetensors_header import MAX_HEADER_BYTES, HeaderEntry, encode_header, framed
 from sharded_ckpt.memory import ScratchBuffer, host_chunks
 from sharded_ckpt.planning.boxes import Box, KeyPath, Shape
 
-BLOCK_SIZE = 2**20
 CHECKSUMS = "__checksums__"
 
-DIGEST_BYTES = 8
 _ESCAPES = str.maketrans({character: f"%{ord(character):02X}" for character in "%/@#"})
 
 
@@ -51,11 +50,11 @@ def lay_out(name: str, boxes: Sequence[NamedBox], chunk_bytes: int) -> OutputFil
     @torch.inference_mode()
     def fill(stream: FileStream) -> str:
         ordered = sorted(boxes, key=lambda each: -each.data.itemsize)  # keeps every tensor aligned
-        blocks, scratch = _BlockWriter(stream), ScratchBuffer()
-        blocks.add(memoryview(_header(ordered)))
+        blocks, scratch = BlockWriter(stream), ScratchBuffer()
+        blocks.write(_header(ordered))
         for each in ordered:
             for chunk in host_chunks(each.data, scratch, chunk_bytes):
-                blocks.add(chunk)
+                blocks.write(chunk)
         stream.write(table := blocks.finish())
         return xxhash.xxh3_64_hexdigest(table)
 
@@ -71,32 +70,3 @@ def _header(boxes: Sequence[NamedBox]) -> bytes:
     table_size = -(-(8 + length + end) // BLOCK_SIZE) * DIGEST_BYTES
     table = msgspec.json.encode({CHECKSUMS: HeaderEntry("U8", (table_size,), (end, end + table_size))})
     return framed(text[:-1] + b"," + table[1:], length)
-
-
-class _BlockWriter:
-    """Hashes each block just before writing it, while it is in the CPU's cache."""
-
-    def __init__(self, file: FileStream) -> None:
-        self._file = file
-        self._block = memoryview(bytearray(BLOCK_SIZE))
-        self._filled = 0
-        self._table = bytearray()
-
-    def add(self, data: memoryview) -> None:
-        while self._filled + len(data) >= BLOCK_SIZE:
-            room = BLOCK_SIZE - self._filled
-            if self._filled:
-                self._block[self._filled :] = data[:room]
-            self._emit(self._block if self._filled else data[:room])
-            self._filled, data = 0, data[room:]
-        self._block[self._filled : self._filled + len(data)] = data
-        self._filled += len(data)
-
-    def finish(self) -> bytes:
-        if self._filled:
-            self._emit(self._block[: self._filled])
-        return bytes(self._table)
-
-    def _emit(self, block: memoryview) -> None:
-        self._table += xxhash.xxh3_64_digest(block)
-        self._file.write(block)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sharded_ckpt.storage.base import Folder
 
 PREFIX = "sharded-"
+EXTRAS = "sharded_ckpt.bin"  # in a portable folder, the data that the stock files lack
 _SAVE_FILE = re.compile(r"([0-9a-f]{16})-(?:claim-([0-9]+)|part-[0-9]+|rank-[0-9]+(?:-kept)?\.safetensors)")
 _SUPPLEMENT = re.compile(r"sharded-([0-9a-f]{16})-rank-([0-9]+)")
 
@@ -34,6 +35,11 @@ def data_file_name(save_id: str, rank: int, kept: bool = False) -> str:
 
 def claim_name(save_id: str, rank: int, prefix: str = PREFIX) -> str:
     return f"{prefix}{save_id}-claim-{rank}"
+
+
+def part_name(save_id: str, number: int, prefix: str = PREFIX) -> str:
+    """Where a file waits until it can take the name that its format prescribes."""
+    return f"{prefix}{save_id}-part-{number}"
 
 
 def supplement_name(stamp: str, rank: int) -> str:

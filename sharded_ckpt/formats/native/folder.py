@@ -5,6 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from pathlib import PurePosixPath
 
 from sharded_ckpt.formats.native import manifest
 from sharded_ckpt.formats.native.file_names import (
@@ -106,3 +107,11 @@ def delete_supplements(folder: Folder, unwanted: Callable[[Supplement], bool] = 
         if not (child := folder.child(each.name)).unlink():
             withdraw(child)
             delete_withdrawn(child)
+
+
+def delete_below(folder: Folder, names: Sequence[str]) -> None:
+    """Delete files by their relative paths, and the subfolders that this empties."""
+    for name in names:
+        folder.delete(name)
+    for subfolder in sorted({str(each) for name in names for each in PurePosixPath(name).parents[:-1]}, reverse=True):
+        folder.child(subfolder).remove_if_empty()

@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError
-from sharded_ckpt.formats.native.file_names import data_file_name
+from sharded_ckpt.formats.native.file_names import PREFIX, data_file_name
 from sharded_ckpt.memory import DTYPES
 from sharded_ckpt.planning.boxes import dotted
 from sharded_ckpt.state.tree import MAX_TREE_DEPTH
@@ -19,7 +19,8 @@ from sharded_ckpt.storage.base import Folder
 
 MANIFEST = "sharded_ckpt.json"
 FORMAT_VERSION = 2
-KNOWN_FEATURES: frozenset[str] = frozenset()
+STOCK_FILES = "stock_files"
+KNOWN_FEATURES = frozenset({STOCK_FILES})
 
 MAX_MANIFEST_BYTES = 2**28
 MAX_DIMENSIONS = 64
@@ -29,6 +30,7 @@ _SEAL_LENGTH = len(_SEAL % bytes(16))
 _HEAD = re.compile(rb'\{"format_version":[0-9]+,"save_id":"([0-9a-f]{16})","order":([0-9]{1,19}),')
 
 _LIKENESS = operator.attrgetter("kind", "layout", "dtype", "shape", "kept")
+_MAX_GROWTH, _FREE_BYTES = 64, 2**28  # views let a stock file describe more than it holds
 
 NO_VALUE = msgspec.Raw()
 
@@ -57,6 +59,35 @@ class ManifestVersion(msgspec.Struct, array_like=True, gc=False):
     boxes: tuple[tuple[Count, Counts, Counts], ...]  # writer, offset, size
 
 
+class StockRecord(msgspec.Struct, gc=False):
+    """A file that stock tools open, or the one that holds what those lack."""
+
+    name: str  # empty if it is the checkpoint itself, and holds this manifest after its first `size` bytes
+    size: Count
+    block_size: Annotated[int, msgspec.Meta(ge=4096, le=2**26)]
+    checksums: bytes
+    mark_start: Count  # where it has the save's ID
+
+
+class Place(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """Where a box of an entry lies in a stock file. By default it is the whole tensor, in row-major order."""
+
+    version: Count
+    file: Count
+    start: Count
+    strides: Counts | None = None
+    offset: Counts | None = None
+    size: Counts | None = None
+
+
+class PickledPlace(msgspec.Struct, array_like=True, gc=False):
+    """Where a plain value is in the pickle of a stock file."""
+
+    version: Count
+    file: Count
+    path: Annotated[tuple[str | int, ...], msgspec.Meta(max_length=MAX_TREE_DEPTH)]
+
+
 class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     path: Annotated[tuple[str | int, ...], msgspec.Meta(min_length=1, max_length=MAX_TREE_DEPTH)]
     kind: Kind
@@ -65,6 +96,9 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     shape: Counts | None = None
     value: msgspec.Raw = NO_VALUE
     kept: bool = False  # it had not changed since the save before
+    # The versions that these name are in stock files, and not in their writers' data files.
+    places: tuple[Place, ...] = ()
+    pickled: PickledPlace | None = None
 
 
 class Manifest(msgspec.Struct, omit_defaults=True):
@@ -81,6 +115,9 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     producer: str | None = None
     by_name: list[str] = []  # optimizers whose state the supplements add to, parameter by parameter
     companions: list[str] = []  # files that a host or its hooks wrote beside ours as part of this save
+    stock_files: list[StockRecord] = []
+    portable: bool = False  # the stock files are a whole checkpoint of the host's
+    devices: dict[str, str] = {}  # of each top-level entry's first tensor on rank 0, unless that was the CPU
 
 
 class _Preamble(msgspec.Struct):
@@ -204,11 +241,45 @@ def _check_contents(manifest: Manifest) -> None:
     for (layout, kept), weight in bytes_per_element.items():
         for writer, _, size in boxes_of[layout]:
             claimed[writer, kept] += weight * math.prod(size)
+    claimed -= _check_stock_files(manifest)
     for key, size_of_boxes in claimed.items():
         if key not in files:
             raise ValueError("a box lies in a file that it does not list")
         if size_of_boxes > files[key].size:
             raise ValueError(f"its tensors are larger than their file, {files[key].name}")
+
+
+def _check_stock_files(manifest: Manifest) -> Counter[tuple[int, bool]]:
+    """Returns the bytes that each data file is spared."""
+    for file in manifest.stock_files:
+        is_inside = {"", ".", ".."}.isdisjoint(re.split(r"[/\\]", file.name)) and not re.search("\0|::", file.name)
+        if not (is_inside or (not file.name and len(manifest.stock_files) == 1)) or file.name.startswith(
+            (PREFIX, MANIFEST)
+        ):
+            raise ValueError(f"{file.name!r} is not the name of a file of its own")
+        if len(file.checksums) != -(-file.size // file.block_size) * 8:
+            raise ValueError(f"the checksums of {file.name!r} do not fit its size")
+    spared: Counter[tuple[int, bool]] = Counter()
+    for entry in (each for each in manifest.entries if each.places or each.pickled):
+        layout, shape = manifest.layouts[entry.layout], entry.shape or ()
+        places: list[Place | PickledPlace] = [*entry.places, *([entry.pickled] if entry.pickled else [])]
+        if entry.kind != "blob" and (entry.pickled or entry.kind != "tensor"):
+            raise ValueError(f"{dotted(entry.path)} has no data to place")
+        if any(each.version >= len(layout) or each.file >= len(manifest.stock_files) for each in places):
+            raise ValueError(f"{dotted(entry.path)} refers to a version or a file that it does not list")
+        if any(
+            counts is not None and len(counts) != len(shape)
+            for each in entry.places
+            for counts in (each.strides, each.offset, each.size)
+        ):
+            raise ValueError(f"a place of {dotted(entry.path)} does not fit its shape")
+        itemsize = DTYPES[entry.dtype].itemsize if entry.dtype in DTYPES else 1
+        for version in {each.version for each in places}:
+            for writer, _, size in layout[version].boxes:
+                spared[writer, entry.kept] += itemsize * math.prod(size)
+    if spared.total() > _FREE_BYTES + _MAX_GROWTH * sum(file.size for file in manifest.stock_files):
+        raise ValueError("its tensors are far larger than its files")
+    return spared
 
 
 def _first_like(manifest: Manifest, likeness: object) -> str:

@@ -5,17 +5,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from sharded_ckpt.errors import CheckpointError
-from sharded_ckpt.formats.base import FileFacts, Source, TreeRequest
+from sharded_ckpt.formats.base import DataFile, FileFacts, Source, TreeRequest
+from sharded_ckpt.formats.foreign.addresses import Raw, tensor_at
+from sharded_ckpt.formats.foreign.source import ValueResolver
 from sharded_ckpt.formats.native import manifest, values
 from sharded_ckpt.formats.native.checked_file import CheckedFile
 from sharded_ckpt.formats.native.data_file import path_name
+from sharded_ckpt.formats.native.file_names import part_name
 from sharded_ckpt.formats.native.manifest import Entry
+from sharded_ckpt.formats.native.stock_files import CheckedStockFile
 from sharded_ckpt.memory import bytes_of, dtype_named
-from sharded_ckpt.planning.boxes import Box, KeyPath, dotted
+from sharded_ckpt.planning.boxes import Box, KeyPath, Shape, dotted, row_major_strides
 from sharded_ckpt.state.identities import IDENTITIES, restore_identities
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import RANDOM_STREAMS, SPECIAL_CONTAINERS, like
+from sharded_ckpt.state.tree import RANDOM_STREAMS, SPECIAL_CONTAINERS, like, node_at
 from sharded_ckpt.storage.base import Folder
 
 
@@ -23,20 +29,44 @@ class NativeSource(Source):
     kind = "a sharded-ckpt folder"
     world_size: int
 
-    def __init__(self, data: bytes, where: str) -> None:
-        self._data = data
-        self.where = where
-        self.manifest = manifest.decode(data, where)
-        self.world_size, self.step, self.producer = self.manifest.world_size, self.manifest.step, self.manifest.producer
-        self.records = {file.name: file for file in self.manifest.files}
-        self.files = {
-            file.name: FileFacts(file.size, f"rank {file.rank} on host {file.host}") for file in self.manifest.files
+    def __init__(
+        self, data: bytes, where: str, itself: tuple[str, int] | None = None, waiting: frozenset[str] = frozenset()
+    ) -> None:
+        """`itself` is the name and size of a checkpoint that is one file.
+
+        `waiting` are the stock files that a save has committed, and not yet given their proper names.
+        """
+        self._arguments = data, where, itself, waiting
+        self.where, self.is_one_file = where, itself is not None
+        self._describe(manifest.decode(data, where))
+        stock_files = self.manifest.stock_files
+        if [not each.name for each in stock_files].count(True) != self.is_one_file:
+            raise manifest.damaged(where, "it does not list the file that holds it")
+        if itself is not None:
+            self.kind = "a torch.save file with a sharded-ckpt manifest"
+        parts = (part_name(self.manifest.save_id, number) for number in range(len(stock_files)))
+        self.stock_names = [
+            itself[0] if itself else part if part in waiting else each.name
+            for part, each in zip(parts, stock_files, strict=True)
+        ]
+        entries = self.manifest.entries if stock_files else ()
+        needed = {place.file for each in entries for place in (*each.places, each.pickled) if place}
+        self.files = dict(self.files) | {
+            name: FileFacts(itself[1] if itself else each.size, "rank 0", is_needed=bool(itself) or number in needed)
+            for number, (name, each) in enumerate(zip(self.stock_names, stock_files, strict=True))
         }
-        self._file_names = {(file.rank, file.kept): file.name for file in self.manifest.files}
+
+    def _describe(self, record: manifest.Manifest) -> None:
+        self.manifest = record
+        self.world_size, self.step, self.producer = record.world_size, record.step, record.producer
+        self.records = {file.name: file for file in record.files}
+        self.files = {file.name: FileFacts(file.size, f"rank {file.rank} on host {file.host}") for file in record.files}
+        self.pickles: dict[int, Any] = {}  # the parsed stock files that hold plain values, which `find` supplies
+        self._file_names = {(file.rank, file.kept): file.name for file in record.files}
         self._boxes: dict[tuple[int, int, bool], tuple[list[Box], list[str]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NativeSource, (self._data, self.where)
+        return NativeSource, self._arguments
 
     def entries(self) -> list[Any]:
         return list(
@@ -46,21 +76,29 @@ class NativeSource(Source):
         )
 
     def tree(self, view: TreeRequest) -> dict[Any, Any]:
-        return _TreeBuilder(self, view).build()
+        return TreeBuilder(self, view).build()
 
     def inventory(self) -> tuple[list[StoredTensor], list[CheckpointError]]:
         stored = ((n, entry) for n, entry in enumerate(self.manifest.entries) if entry.kind in ("tensor", "blob"))
-        return [
-            self.tensor(n, each) for n, entry in stored for each in range(len(self.manifest.layouts[entry.layout]))
-        ], []
+        versions = ((n, entry, each) for n, entry in stored for each in range(len(self.manifest.layouts[entry.layout])))
+        return [self.tensor(n, each) for n, entry, each in versions if not _is_pickled(entry, each)], []
 
-    def open(self, folder: Folder, name: str) -> CheckedFile:
-        return CheckedFile(folder, self.records[name])
+    def open(self, folder: Folder, name: str) -> DataFile:
+        if name in self.records:
+            return CheckedFile(folder, self.records[name])
+        record = self.manifest.stock_files[self.stock_names.index(name)]
+        if (size := folder.size(name)) != self.files[name].size:
+            raise manifest.damaged(folder / name, f"it has {size or 0} bytes, not {self.files[name].size}")
+        return CheckedStockFile(folder, name, record, lambda: self.inventory()[0])
 
     def tensor(self, number: int, version: int) -> StoredTensor:
         """One version of the entry with this number, which is a tensor or a blob."""
         entry = self.manifest.entries[number]
         assert entry.dtype is not None and entry.shape is not None
+        if entry.places and (places := [each for each in entry.places if each.version == version]):
+            tensor = self._placed(entry, dtype_named(entry.dtype), entry.shape, places)
+            tensor.was_sharded = len(self.manifest.layouts[entry.layout][version].boxes) > 1
+            return tensor
         if (key := (entry.layout, version, entry.kept)) not in self._boxes:
             listed = self.manifest.layouts[entry.layout][version].boxes
             boxes = [Box(offset, size) for _, offset, size in listed]
@@ -70,8 +108,25 @@ class NativeSource(Source):
         order = number - (dtype.itemsize << 32)
         return StoredTensor(dotted(entry.path), dtype, entry.shape, boxes, names, path_name(entry.path), order)
 
+    def _placed(self, entry: Entry, dtype: torch.dtype, shape: Shape, places: list[manifest.Place]) -> StoredTensor:
+        boxes = [Box(each.offset or (0,) * len(shape), each.size or shape) for each in places]
+        addresses = [
+            Raw(each.start, each.strides or row_major_strides(box.size))
+            for each, box in zip(places, boxes, strict=True)
+        ]
+        tensor = tensor_at(self.stock_names[places[0].file], dtype, shape, addresses[0])
+        tensor.name = dotted(entry.path)
+        if boxes != list(tensor.boxes):
+            tensor.boxes, tensor.addresses = boxes, addresses
+            tensor.files = [self.stock_names[each.file] for each in places]
+        return tensor
 
-class _TreeBuilder:
+
+def _is_pickled(entry: Entry, version: int) -> bool:
+    return entry.pickled is not None and entry.pickled.version == version
+
+
+class TreeBuilder:
     """A rank gets its own version of each entry at the saved world size, and otherwise the lowest rank's."""
 
     def __init__(self, source: NativeSource, view: TreeRequest) -> None:
@@ -90,6 +145,7 @@ class _TreeBuilder:
         self._versions: dict[tuple[int, int], int | None] = {}
         self._tensors: dict[tuple[int, int], StoredTensor] = {}
         self._blobs: dict[KeyPath, bytes] = {}
+        self._unpickled: dict[KeyPath, Any] = {}
 
     def build(self) -> dict[Any, Any]:
         keys = [
@@ -99,21 +155,34 @@ class _TreeBuilder:
         ]
         if any(entry.kind == "blob" for entry in self._entries):
             self._read_blobs(set(keys))
-        tree = {key: self._node((key,)) for key in keys}
+        tree = {key: self.node((key,)) for key in keys}
         if IDENTITIES in tree:
             with self._well_formed((IDENTITIES,)):
                 restore_identities(tree, tree.pop(IDENTITIES))
         return tree
 
+    def keys_at(self, path: KeyPath) -> list[str | int]:
+        return list(self._children.get(path, ()))
+
     def _read_blobs(self, keys: set[str | int]) -> None:
         paths = dict.fromkeys(entry.path for entry in self._entries if entry.kind == "blob" and entry.path[0] in keys)
-        chosen = {path: self._choose(path)[:2] for path in paths}
+        chosen = {path: self.choose(path)[:2] for path in paths}
         wanted = {path: each for path, each in chosen.items() if self._entries[each[0]].kind == "blob"}
-        stored = [self._tensor(*each, borrowed=False) for each in wanted.values()]
-        for path, data in zip(wanted, self._view.read_whole(stored), strict=True):
+        pickled = {
+            path: self._entries[n].pickled for path, (n, each) in wanted.items() if _is_pickled(self._entries[n], each)
+        }
+        stored = {path: self._tensor(*each, borrowed=False) for path, each in wanted.items() if path not in pickled}
+        for path, data in zip(stored, self._view.read_whole(list(stored.values())), strict=True):
             self._blobs[path] = bytes(bytes_of(data))
+        if self._source.pickles:
+            inert = {
+                dotted(path): node_at(self._source.pickles[each.file], each.path)
+                for path, each in pickled.items()
+                if each
+            }
+            self._unpickled = dict(zip(pickled, ValueResolver(self._view, None).settle(inert).values(), strict=True))
 
-    def _choose(self, path: KeyPath) -> tuple[int, int, bool]:
+    def choose(self, path: KeyPath) -> tuple[int, int, bool]:
         """The entry and version for this rank, and whether it stands in for a value that was each rank's own."""
         numbers = self._at.get(path)
         if not numbers:
@@ -142,17 +211,17 @@ class _TreeBuilder:
             self._versions[rank, layout] = next(holding, None)
         return self._versions[rank, layout]
 
-    def _node(self, path: KeyPath) -> Any:
+    def node(self, path: KeyPath) -> Any:
         if len(numbers := self._at.get(path, [])) == 1:
             entry = self._entries[number := numbers[0]]
             if entry.kind == "tensor" and self._uniform[entry.layout]:  # as nearly all are
                 return self._tensors.get((number, 0)) or self._tensors.setdefault(
                     (number, 0), self._source.tensor(number, 0)
                 )
-        number, version, borrowed = self._choose(path)
+        number, version, borrowed = self.choose(path)
         entry = self._entries[number]
         if entry.kind == "tie":
-            number, version, borrowed = self._choose(self._tie_target(entry))
+            number, version, borrowed = self.choose(self._tie_target(entry))
             if self._entries[number].kind != "tensor":
                 raise manifest.damaged(self._source.where, f"{dotted(path)} is tied to something that is no tensor")
             return self._tensor(number, version, borrowed=borrowed)
@@ -162,6 +231,8 @@ class _TreeBuilder:
             return self._union(entry)
         if borrowed and path[-1] not in (RANDOM_STREAMS, IDENTITIES):
             self._view.borrowed.append(dotted(path))
+        if path in self._unpickled:
+            return self._unpickled[path]
         value = self._value(path, self._blobs[path] if entry.kind == "blob" else entry.value)
         if entry.kind in ("value", "blob"):
             return value
@@ -170,18 +241,18 @@ class _TreeBuilder:
                 if type(value) not in SPECIAL_CONTAINERS:
                     raise TypeError("a container was expected")
                 by_key = isinstance(value, dict) and all(map(values.is_path_key, value))
-                return like(value, [self._node((*path, step)) for step in (value if by_key else range(len(value)))])
+                return like(value, [self.node((*path, step)) for step in (value if by_key else range(len(value)))])
             if entry.kind in ("list", "tuple"):
-                items = [self._node((*path, index)) for index in range(value)]
+                items = [self.node((*path, index)) for index in range(value)]
                 return items if entry.kind == "list" else tuple(items)
             if len(set(_listed(value))) < len(value):  # repeated at each level, a key would multiply the tree
                 raise ValueError("a key is repeated")
             steps = value if all(map(values.is_path_key, value)) else range(len(value))
-            pairs = [(key, self._node((*path, step))) for key, step in zip(value, steps, strict=True)]
+            pairs = [(key, self.node((*path, step))) for key, step in zip(value, steps, strict=True)]
             return dict(pairs) if entry.kind == "dict" else OrderedDict(pairs)
 
     def _union(self, entry: Entry) -> dict[Any, Any]:
-        children = {key: self._node((*entry.path, key)) for key in self._children[entry.path]}
+        children = {key: self.node((*entry.path, key)) for key in self._children[entry.path]}
         if entry.kind == "union":
             return children
         weights = OrderedDict(children)

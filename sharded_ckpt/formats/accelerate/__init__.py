@@ -1,0 +1,1 @@
+"""The folders of Accelerate's `save_state` and of transformers.Trainer."""
