@@ -20,7 +20,17 @@ from sharded_ckpt.saving.capture import CapturedState
 from sharded_ckpt.saving.request import StockFiles
 from sharded_ckpt.state.lazy import LazyTensor
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import Copies, RankUnion, contains, is_module, is_plain_container, map_tree, node_at, walk
+from sharded_ckpt.state.tree import (
+    Copies,
+    RankUnion,
+    contains,
+    is_branch,
+    is_module,
+    is_plain_container,
+    map_tree,
+    node_at,
+    walk,
+)
 
 # A shorter plain value is repeated in our own data, which spares a load the parsing of a pickle.
 _MAX_REPEATED_BYTES = 2**16
@@ -109,7 +119,9 @@ class StockLayout:
 
         def enter(path: KeyPath, node: Any) -> bool:
             is_ordinary = is_plain_container(node) or isinstance(node, RankUnion)
-            return not path or (id(node) in captured.spanning and (is_ordinary or contains(node, is_sharded)))
+            return not path or (
+                id(node) in captured.spanning and (is_ordinary or (is_branch(node) and contains(node, is_sharded)))
+            )
 
         def convert(path: KeyPath, leaf: Any) -> Any:
             if type(leaf) is LazyTensor:

@@ -108,14 +108,14 @@ class _Pickler(pickle.Pickler):
         storage = _Storage(len(self.storages), dtype if is_typed else torch.uint8, size, "cpu", stretches)
         self.storages[id(storage)] = storage
         trains = getattr(value, "requires_grad", False)
-        arguments = storage, 0, shape, row_major_strides(shape), trains, OrderedDict[int, Any]()
+        arguments = storage, 0, shape, row_major_strides(shape), trains, _no_hooks()
         tensor = (
             (torch._utils._rebuild_tensor_v2, arguments)
             if is_typed
             else (torch._utils._rebuild_tensor_v3, (*arguments, dtype))
         )
         if getattr(value, "is_parameter", False):
-            return torch._utils._rebuild_parameter, (_Reduced(tensor), trains, OrderedDict())
+            return torch._utils._rebuild_parameter, (_Reduced(tensor), trains, _no_hooks())
         return tensor
 
     def persistent_id(self, value: Any) -> Any:
@@ -156,3 +156,7 @@ def _storage_class(dtype: torch.dtype) -> type:
     """Newer dtypes have no class of their own."""
     name = torch.storage._dtype_to_storage_type_map().get(dtype)
     return cast(type, getattr(torch, name) if name else torch.UntypedStorage)
+
+
+def _no_hooks() -> OrderedDict[int, Any]:
+    return OrderedDict()
