@@ -13,6 +13,7 @@ from sharded_ckpt.options import Options
 
 OPTIONS = {
     "async_save": False,
+    "portable": None,
     "read_from": "auto",
     "replicas": 1,
     "hard_links": False,

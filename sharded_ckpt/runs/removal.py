@@ -2,7 +2,7 @@
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.native import manifest, single_file
-from sharded_ckpt.formats.native.file_names import supplements_in
+from sharded_ckpt.formats.native.file_names import EXTRAS, supplements_in
 from sharded_ckpt.formats.native.folder import delete_below, delete_supplements, delete_withdrawn, withdraw
 from sharded_ckpt.formats.native.stock_files import was_rewritten
 from sharded_ckpt.options import Options
@@ -29,10 +29,7 @@ def remove_checkpoint(team: Team, path: str, options: Options, host: HostFiles |
         withdraw(folder)
     team.barrier()  # no disk has a manifest that promises the files
     if record is not None:
-        stock_files = [each for each in record.stock_files if each.name]
-        if host is None:  # a file that someone has rewritten is theirs
-            stock_files = [each for each in stock_files if not was_rewritten(folder, each.name, each, record.save_id)]
-        delete_below(folder, [each.name for each in reversed(stock_files)])
+        delete_below(folder, _stock_files(folder, record, is_the_hosts=host is not None))
     if acts and host is not None:
         names = folder.files_below()
         delete_below(
@@ -49,6 +46,14 @@ def remove_supplements(folder: Folder, rank: int) -> None:
     delete_below(folder, [name for name in folder.files_below() if name in written])
     delete_supplements(folder, lambda each: each.rank == rank)
     folder.remove_if_empty()
+
+
+def _stock_files(folder: Folder, record: manifest.Manifest, *, is_the_hosts: bool) -> list[str]:
+    """A file that someone has rewritten is theirs. If all are, the host has saved over our checkpoint."""
+    listed = [each for each in reversed(record.stock_files) if each.name]
+    rewritten = {each.name for each in listed if was_rewritten(folder, each.name, each, record.save_id)} - {EXTRAS}
+    is_saved_over = is_the_hosts and len(rewritten) > 1 and rewritten >= {each.name for each in listed} - {EXTRAS}
+    return [each.name for each in listed if is_saved_over or each.name not in rewritten]
 
 
 def _recorded_companions(folder: Folder) -> list[str] | None:

@@ -51,7 +51,7 @@ def gather(saved, tmp_path):
 def test_node_folders_copied_to_one_place(gather, tmp_path, name, step, pattern):
     folder = gather(name, pattern)
     report = as_json("verify", folder)
-    assert (report["damage"], report["notes"], report["files"]) == ([], [], 3)
+    assert (report["damage"], report["notes"], report["files"]) == ([], [], 3 if name == "sharded" else 7)
     assert [(row["step"], row["complete"]) for row in as_json("ls", folder)["checkpoints"]] == [(step, True)]
     assert "Only rank 0's are used" in cli("export", folder, tmp_path / "all.pt").stderr
     report = as_json("diff", folder, tmp_path / "all.pt")

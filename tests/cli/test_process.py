@@ -5,7 +5,6 @@ import importlib
 import importlib.metadata
 import os
 import pty
-import resource
 import signal
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from sharded_ckpt.formats.base import small_file
 from sharded_ckpt.formats.registry import FORMATS
 from sharded_ckpt.options import Options
 from sharded_ckpt.saving.export import Export
-from tests.cli.running import cli, refusal
+from tests.cli.running import cli
 from tests.support import ranks
 
 MIB = 2**20
@@ -121,9 +120,10 @@ def test_memory_stays_near_the_budget(large, tmp_path):
         "hf": (["export", large / "b.pt", tmp_path / "hf", "--format", "hf", "--dtype", "bf16"], 0),
         "dcp": (["export", large / "a", tmp_path / "dcp", "--format", "dcp"], 0),
         "pt": (["export", large / "a", tmp_path / "a.pt"], 0),
+        "large budget": (["export", large / "a", tmp_path / "b.pt"], 0, 4 * SIZE),
     }
 
-    def growth(arguments, status):
+    def growth(arguments, status, budget=BUDGET):
         for name in (
             "cli.diff",
             "cli.export",
@@ -132,23 +132,10 @@ def test_memory_stays_near_the_budget(large, tmp_path):
         importlib.import_module("torch.distributed.checkpoint")
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before, mapped = status_of("VmRSS"), status_of("RssFile")
-        cli(*arguments, "--memory-budget", BUDGET, status=status)
+        cli(*arguments, "--memory-budget", budget, status=status)
         return status_of("VmHWM") - before - (status_of("RssFile") - mapped)  # torch's code is paged in on first use
 
     grown = {name: ranks.run(1, growth, *each, init=False)[0] for name, each in commands.items()}
     print({name: f"{size / MIB:.1f} MiB" for name, size in grown.items()})
-    assert SIZE * 0.95 < grown.pop("pt") < SIZE + 2 * BUDGET  # which also shows that the measure works
+    assert SIZE * 0.2 < grown.pop("large budget")  # which shows that the measure works
     assert max(grown.values()) < 2 * BUDGET, grown
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_an_export_that_cannot_fit_says_how_much_it_needs(large, tmp_path):
-    def export():
-        importlib.import_module("sharded_ckpt.cli.export")
-        limit = status_of("VmData") + SIZE * 3 // 4
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-        cli("export", large / "a", tmp_path / "a.safetensors", "--memory-budget", BUDGET)
-        return refusal("export", large / "a", tmp_path / "a.pt", "--memory-budget", BUDGET)
-
-    assert "needs 209.7 MB of memory" in ranks.run(1, export, init=False)[0]
-    assert [path.name for path in tmp_path.iterdir()] == ["a.safetensors"]

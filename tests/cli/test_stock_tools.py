@@ -16,6 +16,8 @@ from tests.support.compare import assert_identical
 LAYOUTS = ("fsdp2", "fsdp1", "zero3")
 WIDE = torch.arange(3500.0).view(50, 70)
 
+ONE_FILE = "a torch.save file with a sharded-ckpt manifest"
+
 
 def bare_loop(path):
     model = training.wrap(training.Net(), "fsdp2")
@@ -77,7 +79,6 @@ def made(tmp_path_factory):
     ranks.run(2, runs, root)
     alone = {"init": False, "env": dict.fromkeys(("WORLD_SIZE", "RANK", "LOCAL_RANK"))}
     gpt, lora = (ranks.run(1, trainer_run, root / name, name == "lora", **alone)[0] for name in ("trainer", "lora"))
-    (root / "lora/checkpoint-2/adapter_model.safetensors").unlink()  # a sharded run writes none
     small = ("--memory-budget", "8KiB")  # cuts tensors into pieces
     exports = {
         "tree.pt": ("bare", *small),
@@ -142,7 +143,7 @@ def test_from_pretrained_opens_a_trainers_checkpoint(made, name, dtype):
     assert (found["tied"], found["problems"], found["tokens"]) == (True, [], [2, 1])
     file_of = json.loads((made.out / name / "model.safetensors.index.json").read_text())["weight_map"]
     assert "lm_head.weight" not in file_of and (len(set(file_of.values())) > 1) == (name == "gpt.hf")
-    assert not (made.out / name / "trainer_state.json").exists()
+    assert (made.out / name / "trainer_state.json").exists() == (name == "gpt.hf"), "a cast model is no run to resume"
 
 
 def test_peft_opens_a_trainers_adapter(made):
@@ -164,6 +165,9 @@ def test_ls_finds_each_frameworks_step(made):
     rows = as_json("ls", made.root)["checkpoints"]
     assert [(row["name"], row["step"], row["producer"], row["format"]) for row in rows] == [
         ("bare", 3, "sharded-ckpt", "a sharded-ckpt folder"),
-        *((f"{layout}.ckpt", 3, "Lightning", "a sharded-ckpt folder") for layout in LAYOUTS),
+        *(
+            (f"{layout}.ckpt", 3, "Lightning", ONE_FILE if layout == "fsdp1" else "a sharded-ckpt folder")
+            for layout in LAYOUTS
+        ),
         *((f"{run}/checkpoint-2", 2, "transformers.Trainer", "a sharded-ckpt folder") for run in ("trainer", "lora")),
     ]

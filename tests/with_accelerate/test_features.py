@@ -21,6 +21,8 @@ from tests.support.accelerate_runs import Remembers, Run, accelerator_for, next_
 from tests.support.compare import assert_identical
 from tests.support.training import Net, adamw, batch, by_name
 
+SHARDED = {"portable": False}
+
 
 def enabled(layout="ddp", seed=0, options=None, **kwargs):
     run = Run(layout, seed, **kwargs)
@@ -109,7 +111,7 @@ def test_each_rank_gets_back_its_own_objects_buffers_and_random_streams(tmp_path
 
 def test_under_ddp_the_main_process_may_save_alone_and_is_never_paired_with_an_older_save(tmp_path):
     def save():
-        run, remembers = enabled(options={"timeout": 5}), Remembers(("first", dist.get_rank()))
+        run, remembers = enabled(options={"timeout": 5, **SHARDED}), Remembers(("first", dist.get_rank()))
         run.accelerator.register_for_checkpointing(remembers)
         run.accelerator.save_state(tmp_path)
         run.accelerator.wait_for_everyone()
@@ -298,7 +300,7 @@ def test_a_folder_that_stock_and_we_both_save_to_never_gives_old_state_silently(
     def run():
         Run("ddp").accelerator.save_state(tmp_path, safe_serialization=False)
         (tmp_path / "notes.txt").write_text("the user's own")
-        enabled().accelerator.save_state(tmp_path)
+        enabled(options=SHARDED).accelerator.save_state(tmp_path)
         others = [name for name in names_in(tmp_path) if not name.startswith("sharded")]
         Run("ddp").accelerator.save_state(tmp_path, safe_serialization=False)
         with ranks.our_warnings() as said:

@@ -20,7 +20,7 @@ from tests.support.compare import assert_identical
 from tests.support.ranks import our_warnings, the_same
 from tests.support.training import gathered
 from tests.support.versions import older_than
-from tests.with_accelerate.test_features import automatic, enabled, names_in
+from tests.with_accelerate.test_features import SHARDED, automatic, enabled, names_in
 from tests.with_accelerate.test_trainer import train
 
 
@@ -69,13 +69,13 @@ def test_a_save_over_a_stock_state_spares_files_with_similar_names(tmp_path):
         (tmp_path / name).write_text("the user's own")
     ranks.run(1, lambda: Run("ddp").accelerator.save_state(tmp_path))
     assert "optimizer.bin" in files_in(tmp_path)
-    ranks.run(1, lambda: enabled().accelerator.save_state(tmp_path))
+    ranks.run(1, lambda: enabled(options=SHARDED).accelerator.save_state(tmp_path))
     assert [name for name in files_in(tmp_path) if not name.startswith("sharded")] == own
 
 
 def test_load_state_starts_afresh_after_a_killed_first_save_and_not_after_damage(tmp_path):
     def job():
-        accelerator = enabled(project_config=automatic(tmp_path)).accelerator
+        accelerator = enabled(options=SHARDED, project_config=automatic(tmp_path)).accelerator
         with our_warnings() as said:
             accelerator.load_state()
         return said, accelerator.save_state().name

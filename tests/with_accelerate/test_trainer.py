@@ -16,7 +16,13 @@ from tests.support.layouts import deepspeed_config, deepspeed_on_cpu
 from tests.support.training import gathered
 from tests.support.versions import older_than
 
-WRAPPER_OF = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPGPT2LMHeadModel", "zero3": "DeepSpeedEngine"}
+WRAPPER_OF = {
+    "ddp": "DistributedDataParallel",
+    "fsdp1": "FullyShardedDataParallel",
+    "fsdp2": "FSDP{}",
+    "zero2": "DeepSpeedEngine",
+    "zero3": "DeepSpeedEngine",
+}
 
 
 def switch_on():
@@ -40,6 +46,9 @@ def train(
     after=None,
     subclass=None,
     prepare=None,
+    make_model=None,
+    state_dict_type="FULL_STATE_DICT",
+    precision="fp32",
     **arguments,
 ):
     """An ordinary script. Its global batch is the same twelve rows at any world size."""
@@ -48,31 +57,34 @@ def train(
     import transformers
 
     size = dist.get_world_size()
-    if layout == "fsdp2":
+    if layout.startswith("fsdp"):
         allow_fsdp_on_cpu()
-        arguments |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
-        if older_than("transformers", "5"):
-            os.environ.update(FSDP_VERSION="2", FSDP_STATE_DICT_TYPE="FULL_STATE_DICT")
-            arguments["fsdp_config"] |= {"sync_module_states": False}
-    if layout == "zero3":
+        config = {"version": int(layout[-1]), "cpu_ram_efficient_loading": False, "state_dict_type": state_dict_type}
+        arguments |= {"fsdp": True, "fsdp_config": config}
+        if older_than("transformers", "5") or layout == "fsdp1":
+            os.environ.update(FSDP_VERSION=layout[-1], FSDP_STATE_DICT_TYPE=state_dict_type)
+            config |= {"sync_module_states": False}
+    if layout.startswith("zero"):
         deepspeed_on_cpu()
         del os.environ["ACCELERATE_USE_CPU"]
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         PartialState(backend="gloo")  # the Trainer's own would find no backend, and take every rank for rank 0
         arguments |= {"accelerator_config": {"use_configured_state": True}}
-        config = deepspeed_config(3, stage3_gather_16bit_weights_on_model_save=True)
+        config = deepspeed_config(int(layout[-1]), precision, stage3_gather_16bit_weights_on_model_save=True)
         arguments |= {"deepspeed": config | {"train_micro_batch_size_per_gpu": "auto"}}
     torch.manual_seed(0 if resume is None or lora or prepare else 1)
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=19, n_positions=8, n_embd=8, n_layer=2, n_head=2, **dropouts)
     )
+    model = make_model() if make_model else model
     if prepare:
         prepare(model)
     if lora:
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+    kind = type(model).__name__
     rows = [
         {"input_ids": row, "labels": row}
         for row in torch.randint(19, (48, 8), generator=torch.Generator().manual_seed(0))
@@ -92,13 +104,15 @@ def train(
         def on_evaluate(self, args, state, control, metrics, **kwargs):
             metrics["eval_earliness"] = -state.global_step
 
-    args = transformers.TrainingArguments(folder, use_cpu=layout != "zero3", optim="adamw_torch", **fixed, **settings)
+    args = transformers.TrainingArguments(
+        folder, use_cpu=not layout.startswith("zero"), optim="adamw_torch", **fixed, **settings
+    )
     trainer = (subclass(transformers.Trainer) if subclass else transformers.Trainer)(
         model, args, train_dataset=rows, eval_dataset=rows[:12], callbacks=[Stops()]
     )
     trainer.train(resume_from_checkpoint=resume)
     found = type(trainer.model_wrapped).__name__, trainer.args.world_size
-    assert found == (WRAPPER_OF[layout], size) or size == 1, found
+    assert found == (WRAPPER_OF[layout].format(kind), size) or size == 1, found
     return after(trainer) if after else [each["loss"] for each in trainer.state.log_history if "loss" in each]
 
 
@@ -111,13 +125,7 @@ def uninterrupted(tmp_path_factory):
 def test_resumes_at_another_world_size_under_another_mode(tmp_path, uninterrupted, source, target):
     ranks.run(2, train, tmp_path, source, stop_at=3)
     others = {path.name for path in (tmp_path / "checkpoint-3").iterdir() if not path.name.startswith("sharded-")}
-    assert others == {
-        "sharded_ckpt.json",
-        "config.json",
-        "generation_config.json",
-        "trainer_state.json",
-        "training_args.bin",
-    }
+    assert others >= {"sharded_ckpt.json", "config.json", "model.safetensors", "trainer_state.json"}
     (tmp_path / "checkpoint-6").mkdir()  # as a killed save leaves it
     assert ranks.run(3, train, tmp_path, target, resume=True)[0] == uninterrupted
 
@@ -188,7 +196,6 @@ def test_a_subclass_that_overrides_the_optimizers_saving_and_loading_keeps_its_w
 
     saved = ranks.run(1, train, tmp_path, subclass=subclass, stop_at=3, after=weights_of)[0]
     assert (tmp_path / "checkpoint-3/own.pt").is_file()
-    assert not (tmp_path / "checkpoint-3/optimizer.pt").exists()
     resumed = ranks.run(1, train, tmp_path, subclass=subclass, resume=True, learning_rate=0.0, after=weights_of)[0]
     assert_identical(resumed, saved)
 
@@ -217,7 +224,7 @@ def test_an_earlier_stock_run_in_the_same_folder_is_replaced_and_not_resumed(tmp
         after=lambda t: t.state.global_step,
     ) == [10]
     ranks.run(1, train, tmp_path, ours="async_save=true", stop_at=6, subclass=watching)
-    assert not (tmp_path / "checkpoint-6/model.safetensors").exists()
+    sharded_ckpt.verify(tmp_path / "checkpoint-6")
     ranks.run(1, train, tmp_path, resume=True, save_total_limit=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-6", "checkpoint-7"]
 

@@ -18,6 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import sharded_ckpt
 from lightning_ckpt import ShardedCheckpointIO
+from tests.cli.running import as_json
 from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.lightning_runs import QUIET, Task, checkpoints_in, task_for, trainer_for
@@ -352,8 +353,10 @@ def test_a_users_own_strategy_overrides_still_run(tmp_path):
             self.saves += 1
             super().save_checkpoint(*args, **kwargs)
 
-    assert ranks.run(2, lambda: fit(Task(), 1, layout="ddp", strategy=Counts(), save=tmp_path).strategy.saves) == [1, 1]
-    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    assert ranks.run(
+        2, lambda: fit(Task(), 1, layout="ddp", strategy=Counts(), save=tmp_path / "a").strategy.saves
+    ) == [1, 1]
+    assert as_json("inspect", tmp_path / "a")["world_size"] == 2
 
 
 def test_lightnings_async_wrapper_means_a_background_save(tmp_path):
@@ -377,8 +380,8 @@ def test_what_cannot_work_is_refused_at_set_up(monkeypatch):
         pl.Trainer(strategy=Unknown(), plugins=[ShardedCheckpointIO()], **QUIET)
     with pytest.raises(sharded_ckpt.CheckpointError, match="Did you mean 'async_save'"):
         ShardedCheckpointIO(asnyc_save=True)
-    monkeypatch.setenv("SHARDED_CKPT", "1")
-    with pytest.raises(sharded_ckpt.CheckpointError, match="so is the checkpoint plugin Other"):
+    monkeypatch.setenv("SHARDED_CKPT", "portable=false")
+    with pytest.raises(sharded_ckpt.CheckpointError, match="the checkpoint plugin Other writes"):
         pl.Trainer(plugins=[Other()], **QUIET)
     monkeypatch.setattr(pl, "__version__", "3.0.0")
     with pytest.raises(sharded_ckpt.CheckpointError, match=r"does not support lightning 3\.0\.0"):

@@ -17,15 +17,20 @@ OFFLINE = {
 }
 
 
-def fit(logger, folder, async_save):
-    plugins, callbacks = [ShardedCheckpointIO(async_save=async_save)], [checkpoints_in(folder)]
+def fit(logger, folder, async_save, portable=False):
+    plugins, callbacks = [ShardedCheckpointIO(async_save=async_save, portable=portable)], [checkpoints_in(folder)]
     trainer_for("single", max_steps=2, logger=logger, callbacks=callbacks, plugins=plugins).fit(Task())
 
 
-@pytest.mark.parametrize("async_save", [False, True])
-def test_mlflow_gets_every_checkpoint_whole(tmp_path, async_save):
+@pytest.mark.parametrize(("async_save", "portable"), [(False, False), (True, False), (True, True)])
+def test_mlflow_gets_every_checkpoint_whole(tmp_path, async_save, portable):
     def run():
-        fit(MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns", log_model="all"), tmp_path / "run", async_save)
+        fit(
+            MLFlowLogger(tracking_uri=f"file:{tmp_path}/mlruns", log_model="all"),
+            tmp_path / "run",
+            async_save,
+            portable,
+        )
 
     ranks.run(1, run, init=False, env=OFFLINE)
     uploaded = sorted((tmp_path / "mlruns").rglob("step=*.ckpt"))

@@ -49,18 +49,22 @@ SETTINGS = {
 }
 
 
+@pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("async_save", [False, True])
-def test_leaves_the_same_checkpoints_as_stock(tmp_path, async_save):
+def test_leaves_the_same_checkpoints_as_stock(tmp_path, async_save, portable):
     def fit():
         for name, settings in SETTINGS.items():
-            for side, plugins in (("stock", []), ("ours", [ShardedCheckpointIO(async_save=async_save)])):
+            for side, plugins in (
+                ("stock", []),
+                ("ours", [ShardedCheckpointIO(async_save=async_save, portable=portable)]),
+            ):
                 callback = checkpoints_in(tmp_path / side / name, **settings)
                 trainer_for("ddp", max_steps=5, callbacks=[callback], plugins=plugins).fit(Scored())
 
     ranks.run(2, fit)
     for name in SETTINGS:
         assert listing(tmp_path / "ours" / name) == listing(tmp_path / "stock" / name), name
-        assert all(path.is_dir() for path in (tmp_path / "ours" / name).iterdir())
+        assert all(path.is_file() == portable for path in (tmp_path / "ours" / name).iterdir())
         assert all(path.is_file() for path in (tmp_path / "stock" / name).iterdir())
     assert "optimizer_states" not in sharded_ckpt.read(tmp_path / "ours" / "weights-only" / "step=5.ckpt")
 
@@ -75,7 +79,7 @@ def test_an_old_checkpoint_goes_only_after_the_new_one_commits_on_a_slow_disk(tm
             publish(folder, *args)
 
         LocalFolder.publish = slow_publish
-        plugins = [ShardedCheckpointIO(async_save=True)]
+        plugins = [ShardedCheckpointIO(async_save=True, portable=False)]
         trainer_for("ddp", max_steps=3, callbacks=[checkpoints_in(tmp_path)], plugins=plugins).fit(Task())
         return complete_at_commit
 
@@ -100,7 +104,7 @@ def test_ranks_that_rank_checkpoints_differently_follow_rank_0(tmp_path):
 
 
 def test_takes_over_from_a_stock_run(tmp_path):
-    """Stock's `last.ckpt` is a file, which is resumed from and then replaced by a folder."""
+    """Stock's `last.ckpt` is a file, which is resumed from and replaced by a folder, and that by a file."""
 
     def fit(steps, path, plugins):
         task = Task()
@@ -111,11 +115,11 @@ def test_takes_over_from_a_stock_run(tmp_path):
         return task.losses
 
     ranks.run(2, fit, 3, None, [])
-    assert ranks.run(3, fit, 7, "last", [ShardedCheckpointIO()])[0] == pytest.approx(
-        uninterrupted_losses(7)[3:], rel=1e-5
-    )
-    assert listing(tmp_path) == {"last.ckpt": (False, 7), "step=7.ckpt": (False, 7)}
-    assert (tmp_path / "last.ckpt").is_dir()
+    for steps, portable in ((5, False), (7, True)):
+        losses = ranks.run(3, fit, steps, "last", [ShardedCheckpointIO(portable=portable)])[0]
+        assert losses == pytest.approx(uninterrupted_losses(steps)[-2:], rel=1e-5)
+        assert listing(tmp_path) == {"last.ckpt": (False, steps), f"step={steps}.ckpt": (False, steps)}
+        assert (tmp_path / "last.ckpt").is_file() == portable
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1", "zero3"])
@@ -152,7 +156,7 @@ def test_validate_test_and_predict_load_by_path_and_by_name(tmp_path, layout):
 def test_last_skips_an_incomplete_checkpoint_and_never_starts_afresh_because_of_one(tmp_path):
     def fit(steps, path):
         task, callbacks = Task(), [checkpoints_in(tmp_path, save_last=True, save_top_k=0)]
-        trainer_for("single", max_steps=steps, callbacks=callbacks, plugins=[ShardedCheckpointIO()]).fit(
+        trainer_for("single", max_steps=steps, callbacks=callbacks, plugins=[ShardedCheckpointIO(portable=False)]).fit(
             task, ckpt_path=path
         )
         return len(task.losses)
@@ -196,17 +200,20 @@ def test_a_save_on_exception_neither_hangs_nor_hides_the_exception(tmp_path, lay
         assert not (tmp_path / "on_exception.ckpt").exists()
 
 
-def test_the_link_never_dangles_while_checkpoints_rotate(tmp_path, monkeypatch):
+@pytest.mark.parametrize("portable", [False, True])
+def test_the_link_never_dangles_while_checkpoints_rotate(tmp_path, monkeypatch, portable):
     delete, dangled = LocalFolder.delete, []
 
     def watched(folder, name):
         delete(folder, name)
         link = tmp_path / "last.ckpt"
-        dangled.append(link.is_symlink() and not (link / "sharded_ckpt.json").exists())
+        dangled.append(link.is_symlink() and not (link if portable else link / "sharded_ckpt.json").exists())
 
     monkeypatch.setattr(LocalFolder, "delete", watched)
     callbacks = [checkpoints_in(tmp_path, save_last="link")]
-    trainer_for("single", max_steps=3, callbacks=callbacks, plugins=[ShardedCheckpointIO()]).fit(Task())
+    trainer_for("single", max_steps=3, callbacks=callbacks, plugins=[ShardedCheckpointIO(portable=portable)]).fit(
+        Task()
+    )
     assert dangled
     assert not any(dangled)
     assert listing(tmp_path) == {"last.ckpt": ("step=3.ckpt", 3), "step=3.ckpt": (False, 3)}
@@ -230,7 +237,7 @@ def test_rotation_at_a_url_spares_the_run_resumed_from():
             callbacks = [checkpoints_in(f"memory://bucket/{run}")]
             trainer = trainer_for("single", max_steps=steps, callbacks=callbacks, plugins=[ShardedCheckpointIO()])
             trainer.fit(Task(), ckpt_path=path)
-        return {name.rpartition("/")[0] for name in fsspec.filesystem("memory").find("/bucket")}
+        return set(fsspec.filesystem("memory").find("/bucket"))
 
     assert ranks.run(1, job, init=False) == [{"/bucket/first/step=2.ckpt", "/bucket/second/step=4.ckpt"}]
 

@@ -72,7 +72,10 @@ def check_resume(tmp_path, source, before, target, after, way="plugin"):
     path, again = tmp_path / "run" / "step=3.ckpt", tmp_path / "again.ckpt"
     saved, *_ = ranks.run(before, fit_and_save, path.parent, source, before, way)
     assert list(path.parent.iterdir()) == [path]
-    assert len(list(path.glob("*.safetensors"))) == before, "every rank writes its own part"
+    if source in ("single", "ddp", "fsdp1"):
+        assert path.is_file(), "as on stock"
+    else:
+        assert len(list(path.glob("*.safetensors"))) == before, "every rank writes its own part"
     if saved is not None:
         assert_identical(stored(path), saved)
     for restored, losses in ranks.run(after, resume, path, again, target, after, way):
@@ -178,7 +181,7 @@ def test_works_in_the_pytorch_lightning_namespace(tmp_path, way):
         return task.losses
 
     ranks.run(2, fit, 3, None)
-    assert (tmp_path / "3.ckpt" / "sharded_ckpt.json").is_file()
+    assert "random" in sharded_ckpt.read(tmp_path / "3.ckpt")
     assert ranks.run(1, fit, 7, tmp_path / "3.ckpt") == [LATER_LOSSES]
 
 

@@ -38,7 +38,7 @@ class TorchFile(StockFile):
 
     def __init__(self, name: str, content: Any, mark: bytes = b"", dtype_of: DtypeOf = attrgetter("dtype")) -> None:
         data = io.BytesIO()
-        pickler = _Pickler(data, dtype_of)
+        pickler = _StoragePickler(data, dtype_of)
         pickler.dump(content)
         self.name, self.pickle, self._mark = name, data.getvalue(), mark
         self._storages = list(pickler.storages.values())
@@ -93,7 +93,7 @@ class _Storage:
         self.key, self.dtype, self.size, self.device, self.stretches = str(key), dtype, size, device, stretches
 
 
-class _Pickler(pickle.Pickler):
+class _StoragePickler(pickle.Pickler):
     def __init__(self, file: IO[bytes], dtype_of: DtypeOf) -> None:
         super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
         self.storages: dict[object, _Storage] = {}
