@@ -8,7 +8,14 @@ from accelerate_ckpt.entries import RANDOM
 from accelerate_ckpt.trainer_folder import live_state, plain_model
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, warn
 from sharded_ckpt.integration.state import GlobalStreams, capture_module
-from sharded_ckpt.integration.stock import FSDP_MODEL, StockFiles, respelled, stock_optimizers, with_stock_optimizers
+from sharded_ckpt.integration.stock import (
+    FSDP_MODEL,
+    StockFiles,
+    respelled,
+    stock_optimizers,
+    with_stock_optimizers,
+    with_trainers_two_groups,
+)
 
 # Stock resumes a folder that has no optimizer with a fresh one, silently. A subfolder of this name makes it raise.
 _WARNING_FILE = "optimizer_is_sharded/README.txt"
@@ -78,7 +85,7 @@ class TrainerFiles:
             names |= {"optimizer": "optimizer.bin" if is_fsdp else "optimizer.pt", "scaler": "scaler.pt"}
 
         def contents(tree: dict[Any, Any]) -> dict[str, Any]:
-            shown = with_stock_optimizers(tree, optimizers)
+            shown = with_stock_optimizers(with_trainers_two_groups(tree) if self.is_portable else tree, optimizers)
             files = {name: shown[key] for key, name in names.items() if key in shown}
             weights = published_weights.contents_of(published, tree["model"])
             if is_fsdp and "optimizer" in tree:

@@ -11,7 +11,7 @@ from sharded_ckpt.formats.accelerate.writer import (
 )
 from sharded_ckpt.formats.conversions import Conversion, converted_back
 from sharded_ckpt.formats.foreign.names import map_entries, plainly_named, respelled, with_names, without_wrappers
-from sharded_ckpt.formats.torch_save.optimizers import by_position
+from sharded_ckpt.formats.torch_save.optimizers import by_position, with_trainers_two_groups
 from sharded_ckpt.loading.positional import positions_of
 from sharded_ckpt.saving.request import StockFiles
 from sharded_ckpt.saving.stock_view import StockOptimizer, stock_optimizers, stock_spelling, with_stock_optimizers
@@ -39,6 +39,7 @@ __all__ = [
     "traced",
     "with_names",
     "with_stock_optimizers",
+    "with_trainers_two_groups",
     "without_ties",
     "without_wrappers",
 ]

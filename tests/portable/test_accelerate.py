@@ -5,10 +5,10 @@ import os
 import sys
 
 import pytest
+import safetensors
 import torch
 import torch.distributed as dist
 from accelerate.utils import ProjectConfiguration
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import accelerate_ckpt
@@ -92,7 +92,7 @@ def test_a_file_that_the_user_rewrote_is_used_and_a_damaged_or_missing_one_is_an
         file, run = tmp_path / "model.safetensors", run_with("ddp", {})
         flip_bit(file, -1)
         assert "fail their checksum" in error_of(run.accelerator.load_state, tmp_path)
-        with safe_open(file, "pt") as original:
+        with safetensors.safe_open(file, "pt") as original:
             metadata = original.metadata()
         save_file({name: each * 0 for name, each in load_file(file).items()}, file, metadata)
         with our_warnings() as said:

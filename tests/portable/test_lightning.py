@@ -171,7 +171,7 @@ def test_rank_0_may_save_and_test_alone(tmp_path):
 
 def test_each_rank_may_load_a_file_of_its_own(tmp_path):
     def job():
-        fabric = Fabric("cpu", "ddp", 2, plugins=[ShardedCheckpointIO()])
+        fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2, plugins=[ShardedCheckpointIO()])
         fabric.launch()
         torch.save({"w": torch.tensor(fabric.global_rank)}, path := tmp_path / f"{fabric.global_rank}.pt")
         return fabric.load(path)["w"].item()
@@ -238,7 +238,7 @@ def test_another_seed_branches_a_run_and_the_same_seed_continues_it(tmp_path, po
         task, draws[:] = Task(), []
         torch.manual_seed(seed)  # building the task has seeded it
         callbacks = [Draws(), checkpoints_in(tmp_path, save_top_k=-1)]
-        trainer_for("single", max_steps=3, plugins=[ShardedCheckpointIO(portable=portable)], callbacks=callbacks).fit(
+        trainer_for("single", max_epochs=3, plugins=[ShardedCheckpointIO(portable=portable)], callbacks=callbacks).fit(
             task, **arguments
         )
         return draws[-1]
@@ -278,7 +278,9 @@ def test_fabric_writes_stocks_file_and_returns_stocks_keys(tmp_path, layout):
                 strategy = ModelParallelStrategy(
                     lambda model, mesh: shard(model, mesh=mesh["data_parallel"]), 2, 1, False
                 )
-            fabric = Fabric("cpu", strategy, 2, plugins=[ShardedCheckpointIO()] * (side == "ours"))
+            fabric = Fabric(
+                accelerator="cpu", strategy=strategy, devices=2, plugins=[ShardedCheckpointIO()] * (side == "ours")
+            )
             fabric.launch()
             model = fabric.setup(Net())
             optimizer = fabric.setup_optimizers(adamw(model.parameters()))

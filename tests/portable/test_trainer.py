@@ -61,7 +61,9 @@ def test_the_files_are_stocks_and_stock_resumes_them_exactly(tmp_path, layout, a
     assert {each.name for each in ours.iterdir()} - {"sharded_ckpt.json", "sharded_ckpt.bin"} == {
         each.name for each in stock.iterdir()
     }
-    assert_identical(weights_in(ours, "*.safetensors"), weights_in(stock, "*.safetensors"))
+    expected = weights_in(stock, "*.safetensors")
+    expected.pop("lm_head.weight", None)  # stock's gather under FSDP2 unties it
+    assert_identical(weights_in(ours, "*.safetensors"), expected)
     for config in stock.glob("*config.json"):
         assert json.loads((ours / config.name).read_text()) == json.loads(config.read_text())
 
@@ -100,12 +102,26 @@ def test_stock_resumes_the_export_of_a_zero_run(tmp_path, lora):
 
 @pytest.mark.slow
 def test_half_precision_zero_publishes_its_weights_and_keeps_its_masters(tmp_path):
-    weights = ranks.run(2, train, tmp_path, "zero2", precision="bf16", bf16=True, stop_at=3, after=final_weights)[0]
+    def job():
+        transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+        return train(tmp_path, "zero2", precision="bf16", bf16=True, stop_at=3, after=final_weights)
+
+    weights = ranks.run(2, job)[0]
     assert_identical(
         dict(transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "checkpoint-3", dtype="auto").state_dict()),
         weights,
     )
     assert {each.dtype for each in sharded_ckpt.read(tmp_path / "checkpoint-3")["model"].values()} == {torch.float32}
+
+
+@pytest.mark.slow
+def test_fsdp1_publishes_its_weights_and_resumes(tmp_path):
+    whole = ranks.run(2, train, tmp_path, "fsdp1")[0]
+    folder = tmp_path / "checkpoint-3"
+    stored = dict(sharded_ckpt.read(folder)["model"])
+    assert_identical(dict(transformers.GPT2LMHeadModel.from_pretrained(folder).state_dict()), stored)
+    assert_identical(dict(torch.load(folder / "pytorch_model_fsdp.bin")), stored)
+    assert ranks.run(3, train, tmp_path / "more", resume=str(folder))[0] == pytest.approx(whole, rel=1e-4)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from sharded_ckpt.formats.contents import Contents, Origin
 from sharded_ckpt.formats.hugging_face import peft_adapter
 from sharded_ckpt.formats.safetensors import SafetensorsFile, Weights
 from sharded_ckpt.formats.torch_save.archive import TorchFile
-from sharded_ckpt.formats.torch_save.optimizers import in_order_of
+from sharded_ckpt.formats.torch_save.optimizers import in_order_of, with_trainers_two_groups
 from sharded_ckpt.memory import DTYPE_NAMES
 from sharded_ckpt.reporting import warn
 from sharded_ckpt.state.stored import AnyTensor
@@ -64,7 +64,7 @@ def lay_out(contents: Contents) -> Iterator[OutputFile]:
 def _lay_out_training_state(contents: Contents) -> Iterator[OutputFile]:
     """What a stock Trainer resumes from."""
     origin = contents.origin
-    tree = origin.tree(["model", "optimizer", "scheduler", "scaler"])
+    tree = with_trainers_two_groups(origin.tree(["model", "optimizer", "scheduler", "scaler"]))
     if "optimizer" in tree:
         tree["optimizer"] = in_order_of(tree.get("model", {}), tree["optimizer"])
     files = {f"{key}.pt": each for key, each in tree.items() if key != "model"}

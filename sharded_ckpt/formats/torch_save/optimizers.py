@@ -62,3 +62,16 @@ def in_order_of(weights: Mapping[str, Any], optimizer: Any) -> Any:
     place = {name: index for index, name in enumerate(weights)}
     groups = (sorted(each["params"], key=lambda name: place.get(name, 0)) for each in optimizer["param_groups"])
     return by_position(optimizer, {name: position for position, name in enumerate(itertools.chain(*groups))})
+
+
+def with_trainers_two_groups(tree: dict[Any, Any]) -> dict[Any, Any]:
+    """DeepSpeed drops a group with no parameters, as a Trainer's second is with LoRA. Without it, stock has both."""
+    optimizer, scheduler = tree.get("optimizer"), tree.get("scheduler")
+    if not is_optimizer(optimizer) or ENGINE_STATE not in optimizer or len(groups := optimizer["param_groups"]) != 1:
+        return tree
+    tree = tree | {"optimizer": {**optimizer, "param_groups": [*groups, {**groups[0], "params": []}]}}
+    if isinstance(scheduler, dict):
+        tree["scheduler"] = scheduler | {
+            key: each * 2 for key, each in scheduler.items() if type(each) is list and len(each) == 1
+        }
+    return tree
