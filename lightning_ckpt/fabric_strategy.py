@@ -8,10 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_ckpt.plugin import ShardedCheckpointIO, trusting
+from lightning_ckpt.plugin import ShardedCheckpointIO
 from lightning_ckpt.shared_strategy import Checkpointing, is_on_the_web, is_too_large_to_copy
 from sharded_ckpt.integration.checkpoints import PathLike
-from sharded_ckpt.integration.resume import Resume
 from sharded_ckpt.integration.state import LiveState, contains, is_live, is_sharded, walk, with_aliases
 from sharded_ckpt.integration.stock import StockFiles, plainly_named, respelled, stock_optimizers, with_stock_optimizers
 
@@ -71,8 +70,7 @@ class FabricCheckpointing(Checkpointing):
             return {}
         raw = isinstance(state, nn.Module)
         state = {"model": state} if raw else state or {}
-        given = trusting(self._host_for_loading(path), weights_only)
-        resume = Resume(path, given, list(state) if raw else None)
+        resume = self._resume_from(path, weights_only, list(state) if raw else None)
         if raw and not resume.tree and resume.is_portable_file:  # `fabric.save(path, model.state_dict())`
             resume.tree = {"model": plainly_named(resume.stock_tree(resume.checkpoint.source.entries()))}
         tree = with_aliases(resume.tree, state) if state else resume.tree

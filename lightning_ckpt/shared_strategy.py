@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from lightning_ckpt.plugin import ShardedCheckpointIO
-from sharded_ckpt import RankLostError
+from lightning_ckpt.plugin import ShardedCheckpointIO, trusting
+from sharded_ckpt import CheckpointNotFoundError, RankLostError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, PathLike, saver, warn
 from sharded_ckpt.integration.patching import shadowed
+from sharded_ckpt.integration.resume import Resume
 from sharded_ckpt.integration.state import Model, StoredTensor, contains, frozen_names, is_module, is_sharded
 from sharded_ckpt.integration.stock import StockFiles, stock_spelling
 
@@ -27,14 +28,16 @@ class PathOfAllRanks(str):
 class Checkpointing(ABC):
     _checkpoint_io: Any
     _plugin: ShardedCheckpointIO | None = None  # has our options, while `checkpoint_io` is another library's
-    # True within `Trainer.save_checkpoint` and `Fabric.save`. Other callers get stock's methods, and whole tensors.
-    _is_saving = False
+    # The Trainer or Fabric, within its `save_checkpoint` or `save`. Other callers get stock's methods.
+    _saving_for: Any = None
     _all_ranks_save = False  # known of `ModelCheckpoint`, and not of a script's own call
 
     @property
     def checkpoint_io(self) -> Any:
         if self._checkpoint_io is None:
             self._checkpoint_io = ShardedCheckpointIO()
+        elif is_async(self._checkpoint_io) and not self._shards_the_model:
+            return super().checkpoint_io  # type: ignore[misc]  # which completes the wrapper
         return self._checkpoint_io
 
     @checkpoint_io.setter
@@ -73,7 +76,7 @@ class Checkpointing(ABC):
 
     @property
     def _saves_as_stock(self) -> bool:
-        return not self._is_saving or (self._shards_the_model and self._own_io_does("save_checkpoint"))
+        return self._saving_for is None or (self._shards_the_model and self._own_io_does("save_checkpoint"))
 
     def _is_a(self, *kinds: str) -> bool:
         return any(each.__name__.removesuffix("Strategy") in kinds for each in type(self).__mro__ if package_of(each))
@@ -88,8 +91,12 @@ class Checkpointing(ABC):
         base = next((each for each in type(self.checkpoint_io).__mro__ if each.__name__ == "TorchCheckpointIO"), None)
         return nullcontext() if base is None else shadowed(base, **{method: staticmethod(ours)})
 
-    def _host_for_loading(self, path: PathLike) -> HostCheckpoints:
-        return self._host if self._shards_the_model else self._host.for_path_of_each_rank(path)
+    def _resume_from(self, path: PathLike, weights_only: bool | None, entries: list[str] | None = None) -> Resume:
+        host = self._host if self._shards_the_model else self._host.for_path_of_each_rank(path)
+        try:
+            return Resume(path, trusting(host, weights_only), entries)
+        except CheckpointNotFoundError as error:
+            raise CheckpointNotFoundError(f"Checkpoint file not found: {path}. {error}") from None  # as stock begins
 
     def _save(
         self, host: HostCheckpoints, path: PathLike, tree: Mapping[str, Any], replicas: Any, file: StockFiles | None
@@ -131,13 +138,24 @@ class Checkpointing(ABC):
 
 def save_with_ours(stock: Callable[..., None], host: Any, *args: Any, **kwargs: Any) -> None:
     """`Trainer.save_checkpoint` and `Fabric.save`."""
-    with shadowed(host.strategy, _is_saving=True) if isinstance(host.strategy, Checkpointing) else nullcontext():
+    with shadowed(host.strategy, _saving_for=host) if isinstance(host.strategy, Checkpointing) else nullcontext():
         stock(host, *args, **kwargs)
 
 
 def has_its_own(plugin: Any, method: str) -> bool:
+    if (plugin := innermost(plugin)) is None:
+        return False
     is_stock = getattr(getattr(plugin, method), "__qualname__", "") == f"TorchCheckpointIO.{method}"
     return not is_stock and not isinstance(plugin, ShardedCheckpointIO)
+
+
+def is_async(plugin: Any) -> bool:
+    return type(plugin).__name__ == "AsyncCheckpointIO"
+
+
+def innermost(plugin: Any) -> Any:
+    """We take the place of stock's wrapper that saves on a thread."""
+    return innermost(plugin.checkpoint_io) if is_async(plugin) else plugin
 
 
 def is_on_the_web(path: object) -> bool:

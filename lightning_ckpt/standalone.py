@@ -1,6 +1,6 @@
 """Where Lightning opens a checkpoint with no strategy: `load_from_checkpoint`, and LightningCLI's hyperparameters."""
 
-import functools
+import inspect
 import os
 import tempfile
 from collections.abc import Callable
@@ -41,12 +41,12 @@ def load_state(stock: Callable[..., Any], cls: Any, checkpoint: Any, *args: Any,
     """The module may compile or wrap its parts as it is built, and our names leave such wrappers out."""
     if type(checkpoint) is not _PlainlyNamed or not issubclass(cls, torch.nn.Module):
         return stock(cls, checkpoint, *args, **kwargs)
-    load_state_dict = cls.load_state_dict
+    method = inspect.getattr_static(cls, "load_state_dict")
 
-    @functools.wraps(load_state_dict)
     def load_plainly(module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        load_state_dict = method.__get__(module, cls) if hasattr(method, "__get__") else method
         with unwrap(module).plain():
-            return load_state_dict(module, respelled(state_dict, without_wrappers), *args, **kwargs)
+            return load_state_dict(respelled(state_dict, without_wrappers), *args, **kwargs)
 
     with shadowed(cls, load_state_dict=load_plainly):
         return stock(cls, checkpoint, *args, **kwargs)

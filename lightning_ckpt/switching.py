@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_ckpt.fabric_strategy import FabricCheckpointing
 from lightning_ckpt.plugin import ShardedCheckpointIO, with_default_trust
-from lightning_ckpt.shared_strategy import Checkpointing, has_its_own, package_of
+from lightning_ckpt.shared_strategy import Checkpointing, has_its_own, innermost, is_async, package_of
 from lightning_ckpt.trainer_strategy import TrainerCheckpointing
 from sharded_ckpt import CheckpointError
 from sharded_ckpt.integration import switches
@@ -42,7 +42,7 @@ def init_strategy(stock: Callable[[Any], None], connector: Any) -> None:
         if not isinstance(strategy, Checkpointing):
             strategy.__class__ = checkpointing_class(strategy.__class__)
         _require_overridden_methods(type(strategy), version)
-        strategy._plugin, strategy._checkpoint_io = plugin, _checkpoint_io_for(given, plugin)
+        strategy._plugin, strategy._checkpoint_io = plugin, given or plugin
         connector.checkpoint_io = strategy._checkpoint_io
     stock(connector)
 
@@ -62,30 +62,18 @@ def _require_overridden_methods(kind: type, version: str) -> None:
 
 def _plugin_for(given: Any, is_our_strategy: bool) -> ShardedCheckpointIO | None:
     """None if we are not switched on."""
-    inner = getattr(given, "checkpoint_io", given)
+    inner = innermost(given)
     if not (isinstance(inner, ShardedCheckpointIO) or is_our_strategy or switches.from_environment() is not None):
         return None
     plugin = inner if isinstance(inner, ShardedCheckpointIO) else ShardedCheckpointIO()
-    if _is_async(given):
+    if is_async(given):
         plugin._host = plugin._host.with_options(async_save=True)
-    return plugin
-
-
-def _checkpoint_io_for(given: Any, plugin: ShardedCheckpointIO) -> Any:
-    """Another library's plugin stays. We take the place of stock's that saves on a thread, unless theirs is in it."""
-    inner = given.checkpoint_io if _is_async(given) else given
-    if inner is None or not has_its_own(inner, "save_checkpoint"):
-        return inner or plugin
-    if plugin._host.options.portable is False:
+    if plugin._host.options.portable is False and has_its_own(given, "save_checkpoint"):
         raise CheckpointError(
             f"portable=False asks for a sharded folder, but the checkpoint plugin {type(inner).__name__} writes the "
             "checkpoints in its own way. Remove that plugin, or that option."
         )
-    return given
-
-
-def _is_async(plugin: Any) -> bool:
-    return type(plugin).__name__ == "AsyncCheckpointIO"
+    return plugin
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from torch import nn
 
 from lightning_ckpt import data_order
 from lightning_ckpt.hooks_view import ViewOfAResume, ViewOfASave
-from lightning_ckpt.plugin import trusting
 from lightning_ckpt.shared_strategy import PATIENCE_SECONDS, Checkpointing, is_on_the_web, is_too_large_to_copy
 from sharded_ckpt import CheckpointError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, PathLike, SavePoint, saver, warn
@@ -117,7 +116,7 @@ class TrainerCheckpointing(Checkpointing):
         if isinstance(tree.get("state_dict"), Mapping):
             tree["state_dict"] = as_module(tree["state_dict"])  # a hook may have built a new dict
         if "optimizer_states" in tree:
-            tree = data_order.capture(self.lightning_module.trainer.fit_loop) | tree
+            tree = data_order.capture(self._saving_for.fit_loop) | tree
         host = host.with_options(storage_options=storage_options)
         if self._weights_only is False:
             host = host.with_options(weights_only=False)
@@ -145,9 +144,7 @@ class TrainerCheckpointing(Checkpointing):
         # One rank's state is of one step, so as on stock it is rank 0's that is saved.
         own = {key: tree[key] for key in (data_order.RANDOM, data_order.SHUFFLES) if key in tree}
         try:
-            host.save_over_stock(
-                path, tree if self.lightning_module.trainer.is_global_zero else own, {}, stock_files=file
-            )
+            host.save_over_stock(path, tree if self._saving_for.is_global_zero else own, {}, stock_files=file)
         except CheckpointError:  # the others did not come, and this rank has it all
             host.alone().save_over_stock(path, tree, {}, stock_files=file)
 
@@ -159,15 +156,15 @@ class TrainerCheckpointing(Checkpointing):
 
     def _open(self, path: PathLike, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         # Lightning drops `fit(weights_only=...)` for strategies that restore after set-up.
-        given = trusting(self._host_for_loading(path), self._weights_only if weights_only is None else weights_only)
-        resume = self._resume = Resume(path, given)
+        resume = self._resume = self._resume_from(path, self._weights_only if weights_only is None else weights_only)
         if resume.rank == 0:
             self._host.files.warn_if_saved_over(self._host.folder(path))
         tree = self._as_lightning_checkpoint(resume.tree, path)
         self._order_entries = data_order.take_entries(tree, self._host)
         if is_too_large_to_copy(tree.get("callbacks")):
             tree["callbacks"] = self._resharded_callbacks(resume, tree["callbacks"])
-        self._stock_view = ViewOfAResume(self._spelling(self.lightning_module, unwrap(self.model)))
+        module = self.lightning_module
+        self._stock_view = ViewOfAResume(str if module is None else self._spelling(module, unwrap(self.model)))
         tree = self._stock_view.shown(tree) if resume.is_portable else tree
         deferred = [key for key, entry in tree.items() if key == "state_dict" or is_too_large_to_copy(entry)]
         return resume.for_hooks(tree, deferred)
@@ -262,7 +259,7 @@ class TrainerCheckpointing(Checkpointing):
         self._stock_view = ViewOfAResume(str)
         self._resume = self._live = self._view = self._data_order = self._save_point = self._requeue = None
         try:
-            if self.lightning_module is None or not self.lightning_module.trainer.interrupted:
+            if not getattr(getattr(self.lightning_module, "_trainer", None), "interrupted", False):
                 saver.settle()
             elif (error := saver.collect_error()) is not None:
                 warn(str(error))  # the exception that stopped the run is the one to raise

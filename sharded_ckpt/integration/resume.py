@@ -45,6 +45,10 @@ class Resume:
         show_log()
         retry_if_overwritten(path, given, lambda: self._open(path, entries, trusted))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A hook may copy the host's trainer in mid-resume. The copy takes no part in it."""
+        return type(None), ()
+
     def _open(self, path: PathLike, entries: Collection[Any] | None, trusted: Collection[Any]) -> None:
         with saver.loading(self._action, self._given) as (team, self.options):
             self._load = Load(team, path, self.options)

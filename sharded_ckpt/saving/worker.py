@@ -86,7 +86,7 @@ class Worker:
     def start(self, job: Job[T]) -> Job[T]:
         self._jobs.put(job)
         if not self._threads:
-            threading.Thread(target=self._serve, name="ckpt-save", daemon=True).start()
+            _StoppableThread(self._serve, lambda: self.start(Job(lambda job: self._threads.clear()))).start()
         return job
 
     def run_next(self) -> None:
@@ -101,3 +101,17 @@ class Worker:
         this = threading.current_thread()
         while self._threads.setdefault("the only one", this) is this:
             self.run_next()
+            if not self._threads and self._jobs.empty():
+                return
+
+
+class _StoppableThread(threading.Thread):
+    """Test suites that look for leaked threads call `stop`. The next save starts another."""
+
+    def __init__(self, serve: Callable[[], None], ask_to_end: Callable[[], object]) -> None:
+        super().__init__(target=serve, name="ckpt-save", daemon=True)
+        self._ask_to_end = ask_to_end
+
+    def stop(self) -> None:
+        self._ask_to_end()
+        self.join()

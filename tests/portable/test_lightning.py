@@ -313,3 +313,12 @@ def test_a_module_among_the_hyperparameters_is_stored_once(tmp_path):
     assert (tmp_path / "a.ckpt").stat().st_size < 1.1 * task.backbone.weight.nbytes
     stored = sharded_ckpt.read(tmp_path / "a.ckpt", weights_only=False)
     assert_identical(stored["hyper_parameters"]["backbone"].weight, task.backbone.weight)
+
+
+def test_a_hook_may_copy_the_trainer_in_mid_resume(tmp_path):
+    class Copies(pl.Callback):
+        def on_fit_start(self, trainer, task):
+            assert copy.deepcopy(trainer).max_steps == 6
+
+    fit("single", 3, save=tmp_path / "a.ckpt")
+    assert fit("single", 6, path=tmp_path / "a.ckpt", callbacks=[Copies()]) == LATER_LOSSES

@@ -364,7 +364,7 @@ def test_lightnings_async_wrapper_means_a_background_save(tmp_path):
         "single", max_steps=1, plugins=[AsyncCheckpointIO(ShardedCheckpointIO())], callbacks=[checkpoints_in(tmp_path)]
     )
     trainer.fit(Task())
-    assert trainer.strategy.checkpoint_io._host.options.async_save
+    assert trainer.strategy._host.options.async_save
     sharded_ckpt.verify(tmp_path / "step=1.ckpt")
 
 
