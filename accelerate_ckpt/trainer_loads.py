@@ -184,7 +184,7 @@ class TrainerLoads:
         try:
             return Resume(path, self._host.given, keys)
         except CheckpointNotFoundError as error:
-            raise MissingCheckpointError(str(error)) from None
+            raise MissingCheckpointError(f"Can't find a valid checkpoint at {path}. {error}") from None
 
     def _restore(self, resume: Resume, keys: Sequence[str], model: Any) -> None:
         trainer, tree = self._trainer, resume.tree

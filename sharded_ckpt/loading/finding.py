@@ -20,6 +20,7 @@ from sharded_ckpt.formats.base import Source
 from sharded_ckpt.formats.foreign import torch_file
 from sharded_ckpt.formats.foreign.finder import FileFinder
 from sharded_ckpt.formats.foreign.spans import UnreadableError
+from sharded_ckpt.formats.hugging_face.reader import WEIGHTS_FILES
 from sharded_ckpt.formats.native import manifest, single_file
 from sharded_ckpt.formats.native.file_names import EXTRAS, PREFIX
 from sharded_ckpt.formats.native.folder import Evidence, Status, evidence_in, state_of
@@ -153,6 +154,10 @@ def _rewritten_files(folder: Folder, source: NativeSource) -> list[str] | None:
     record = source.manifest
     pairs = zip(source.stock_names, record.stock_files, strict=True)
     found = [name for name, each in pairs if each.name != EXTRAS and was_rewritten(folder, name, each, record.save_id)]
+    # The weights may also have been saved again under another name, as shards or as a pickle.
+    present, listed = set(folder.files()), {*source.stock_names, *record.companions}
+    if any(name.endswith(".safetensors") and folder.size(name) is None for name in source.stock_names):
+        found += sorted(present.intersection(WEIGHTS_FILES) - listed)
     return None if found and manifest.peek(folder) not in (None, (record.order, record.save_id)) else found
 
 

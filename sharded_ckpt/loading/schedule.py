@@ -16,6 +16,8 @@ import xxhash
 from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, explain, shared, some
 from sharded_ckpt.formats.base import FileFacts
 from sharded_ckpt.formats.foreign.source import ForeignSource
+from sharded_ckpt.formats.native.manifest import MANIFEST
+from sharded_ckpt.formats.native.source import NativeSource
 from sharded_ckpt.loading import streams
 from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
 from sharded_ckpt.loading.crcs import check_crcs
@@ -198,9 +200,12 @@ def read_whole(
 def _missing_files(checkpoint: Checkpoint, names: Sequence[str]) -> CheckpointError:
     origins = {name: checkpoint.source.files.get(name, FileFacts()).origin for name in names}
     listed = some(f"{name} (written by {origin})" if origin else name for name, origin in origins.items())
+    more = "On node-local disks, save with replicas=2."
+    if isinstance(checkpoint.source, NativeSource) and checkpoint.source.manifest.portable:
+        more = f"If they were deleted on purpose, delete {MANIFEST} too, and the rest is read as the host's own."
     return CheckpointDamagedError(
         f"no rank can see {len(names)} of the files of {checkpoint.path}: {listed}. Bring back the disk that has them, "
-        "copy them to any rank's folder, or use an earlier checkpoint. On node-local disks, save with replicas=2."
+        f"copy them to any rank's folder, or use an earlier checkpoint. {more}"
     )
 
 

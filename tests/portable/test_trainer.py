@@ -183,6 +183,13 @@ def test_a_subclass_with_its_own_loader_is_shown_the_files_on_every_rank(tmp_pat
     )
 
 
+def test_weights_that_were_saved_again_as_shards_are_used(tmp_path):
+    whole, folder = ranks.run(1, train, tmp_path), tmp_path / "checkpoint-3"
+    transformers.GPT2LMHeadModel.from_pretrained(folder).save_pretrained(folder, max_shard_size="2KB")
+    (folder / "model.safetensors").unlink()
+    assert ranks.run(1, train, tmp_path / "more", resume=str(folder)) == whole
+
+
 def test_an_edited_trainer_state_is_used(tmp_path):
     ranks.run(1, train, tmp_path, stop_at=3)
     file = tmp_path / "checkpoint-3/trainer_state.json"
