@@ -10,7 +10,7 @@ import accelerate_ckpt
 from benchmarks import gpt2
 from tests.support.accelerate_runs import accelerator_for
 
-_WRAPPER_OF = {"fsdp2": "FSDPGPT2LMHeadModel", "zero3": "DeepSpeedEngine"}
+_WRAPPER_OF = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPGPT2LMHeadModel", "zero3": "DeepSpeedEngine"}
 
 
 class AccelerateJob:
@@ -19,7 +19,7 @@ class AccelerateJob:
         if layout == "fsdp2":
             self.accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = ["GPT2Block"]
             self.accelerator.state.fsdp_plugin.set_state_dict_type("SHARDED_STATE_DICT")
-        else:
+        elif layout == "zero3":
             os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or each new engine spends seconds importing a compiler
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
             config["checkpoint"] = {"load_universal": universal}
@@ -29,7 +29,7 @@ class AccelerateJob:
         self.model, self.optimizer = self.accelerator.prepare(model, gpt2.adamw(model.parameters()))
         assert type(self.model).__name__ == _WRAPPER_OF[layout]
         assert self.accelerator.num_processes == dist.get_world_size()
-        assert layout == "fsdp2" or self.model.zero_optimization_stage() == 3
+        assert layout != "zero3" or self.model.zero_optimization_stage() == 3
 
     def step(self) -> None:
         self.accelerator.backward(gpt2.loss_of(self.model))
@@ -47,7 +47,7 @@ class AccelerateJob:
         self.accelerator.load_state(path)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        if self.layout == "fsdp2":
+        if self.layout != "zero3":
             return gpt2.local_tensors(self.model, self.optimizer)
         from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_optimizer_state
 

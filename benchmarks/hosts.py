@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+
 from benchmarks import gpt2, tables
 from benchmarks.accelerate_job import AccelerateJob
 from benchmarks.lightning_job import LightningJob
@@ -17,11 +19,15 @@ from benchmarks.places import Place, sync, warm
 from benchmarks.settings import Settings
 from benchmarks.states import RANKS
 from benchmarks.timing import OURS, Call, Row, Sample, from_all_ranks, interleave, on_ranks, take_turns, timed
+from sharded_ckpt.formats.native import single_file
+from sharded_ckpt.storage.local import LocalFolder
 
 Job = LightningJob | AccelerateJob
 CASES: dict[str, Callable[..., Job]] = {
     "lightning-ddp": partial(LightningJob, "ddp"),
     "lightning-model-parallel": partial(LightningJob, "fsdp2"),
+    "lightning-model-parallel-file": partial(LightningJob, "fsdp2", one_file=True),
+    "accelerate-ddp": partial(AccelerateJob, "ddp"),
     "accelerate-fsdp2": partial(AccelerateJob, "fsdp2"),
     "accelerate-zero3": partial(AccelerateJob, "zero3"),
 }
@@ -68,7 +74,9 @@ def _saves(case: str, settings: Settings) -> tuple[dict[str, Any], dict[str, Sav
         gpt2.change(jobs[name].tensors())
         with places[name].fresh() as path:
             yield partial(jobs[name].save if name == OURS else save_and_sync, path)
-        assert Path(path, "sharded_ckpt.json").exists() == (name == OURS)
+        dist.barrier()
+        is_ours = Path(path, "sharded_ckpt.json").exists() or single_file.peek(LocalFolder(path)) is not None
+        assert is_ours == (name == OURS)
 
     def race() -> None:
         rows[SAVE] = interleave({name: partial(saving, name) for name in names}, settings.rounds)

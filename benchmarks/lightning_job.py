@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import gpt2
 from lightning_ckpt import ShardedCheckpointIO
-from tests.support.lightning_runs import ChecksLayout, trainer_for, world_size
+from tests.support.lightning_runs import ChecksLayout, strategy_for, trainer_for, world_size
 
 
 class Task(pl.LightningModule):
@@ -43,11 +43,14 @@ class Task(pl.LightningModule):
 
 
 class LightningJob:
-    def __init__(self, layout: str, model: torch.nn.Module, ours: bool) -> None:
+    def __init__(self, layout: str, model: torch.nn.Module, ours: bool, one_file: bool = False) -> None:
         self.task = Task(model)
         plugins = [ShardedCheckpointIO()] if ours else []
+        strategy = strategy_for(layout)
+        if one_file:
+            strategy._save_distributed_checkpoint = False
         self.trainer = trainer_for(
-            layout, plugins=plugins, callbacks=[ChecksLayout(layout, world_size())], max_epochs=1
+            layout, strategy=strategy, plugins=plugins, callbacks=[ChecksLayout(layout, world_size())], max_epochs=1
         )
 
     def step_then(self, action: Callable[[], None]) -> None:

@@ -88,6 +88,9 @@ def on_ranks(count: int, function: Callable[..., Any], *args: Any) -> list[Any]:
 def figures(folder: str, shapes: Shapes, ranks: int, budget_mib: int) -> dict[str, list[float]]:
     options = {"memory_budget": budget_mib * MiB}
     found = {"ours: save": on_ranks(ranks, rise_mib, save, f"{folder}/ours", shapes, 0, options)}
+    portable = options | {"portable": True}
+    found["ours: portable save"] = on_ranks(ranks, rise_mib, save, f"{folder}/portable.pt", shapes, 0, portable)
+    on_ranks(1, remove, f"{folder}/portable.pt")
     on_ranks(1, write_with_torch, f"{folder}/torch.pt", shapes)
     for label, path in (("ours", f"{folder}/ours"), ("torch.save", f"{folder}/torch.pt")):
         for way, dim, read_from in (

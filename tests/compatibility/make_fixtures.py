@@ -50,12 +50,12 @@ def seed_streams():
         seed(dist.get_rank())
 
 
-def engine(path):
+def engine(path, **options):
     model = wrap(Net(), "fsdp2")
     optimizer = adamw(model.parameters())
     train(model, optimizer, scheduler := schedule(optimizer), range(SAVED_AT))
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "own": own_value(dist.get_rank())}
-    sharded_ckpt.save(path, state | {"values": plain_values()})
+    sharded_ckpt.save(path, state | {"values": plain_values()}, **options)
     return by_name(model, optimizer), None
 
 
@@ -90,6 +90,7 @@ def accelerate(path, layout):
 
 WRITERS = {
     "engine": engine,
+    "engine-portable": lambda path: engine(path, portable=True),
     "lightning": lightning,
     "accelerate-fsdp2": lambda path: accelerate(path, "fsdp2"),
     "accelerate-ddp": lambda path: accelerate(path, "ddp"),

@@ -25,12 +25,18 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
+def skip_if_newer(root, name):
+    if (root.name, name) == ("format-1", "engine-portable"):
+        pytest.skip("it has no stock files")
+
+
 def expected(root, name):
     return load_file(root / f"{name}.expected.safetensors")
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_reads_whole(root, name):
+    skip_if_newer(root, name)
     sharded_ckpt.verify(root / name)
     tree = sharded_ckpt.read(root / name)
     entries = (
@@ -89,7 +95,8 @@ def resume_accelerate(path):
 @pytest.mark.parametrize("size", [WORLD_SIZE, 3])
 @pytest.mark.parametrize("name", WRITERS)
 def test_resumes(root, name, size):
-    resume = {"engine": resume_engine, "lightning": resume_lightning}.get(name, resume_accelerate)
+    skip_if_newer(root, name)
+    resume = {"engine": resume_engine, "lightning": resume_lightning}.get(name.split("-")[0], resume_accelerate)
     saved_draws = json.loads((root / "draws.json").read_text())[name]
     results = ranks.run(size, lambda: (dist.get_world_size(), *resume(root / name)))
     for rank, (world_size, state, own, draws, losses) in enumerate(results):
