@@ -18,7 +18,7 @@ from sharded_ckpt.saving.commit import Commit
 from sharded_ckpt.saving.copies import make_copies
 from sharded_ckpt.saving.rank_files import RankOutcome
 from sharded_ckpt.saving.save import REPLACEMENT_SUFFIX, Save
-from sharded_ckpt.saving.write import write_file
+from sharded_ckpt.saving.write import write_files
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.remote import RemoteFolder
 
@@ -67,25 +67,30 @@ class FolderSave(Save):
 
     def _write_stock_files(self, folder: Folder) -> dict[str, manifest.StockRecord]:
         """Returns them by the names that they have until the commit, on rank 0."""
-        stock, written = self._stock, dict[str, manifest.StockRecord]()
+        stock, records = self._stock, dict[str, manifest.StockRecord]()
         if stock is None:
-            return written
+            return records
 
         def write(bytes_of: BytesOf) -> None:
-            extras = [_Extras(stock.layout.extras, self._save_id)] if stock.layout.extras else []
-            for number, file in enumerate((*stock.layout.files, *extras)):
-                # A rename there is a copy, which is needed only to keep an earlier checkpoint whole.
-                is_direct = (
-                    folder.is_object_store and folder.size(file.name) is None and folder.size(manifest.MANIFEST) is None
-                )
-                name = file.name if is_direct else part_name(self._save_id, number)
-                self._own_files += (name,)
-                output = OutputFile(name, functools.partial(_fill_with_checksums, file, bytes_of))
-                size, table = write_file(folder, output, self._options.memory_budget // 2, self.team.advance)
-                written[name] = manifest.StockRecord(file.name, size, BLOCK_SIZE, cast(bytes, table), file.mark_start)
+            files = [
+                *stock.layout.files,
+                *([_Extras(stock.layout.extras, self._save_id)] if stock.layout.extras else []),
+            ]
+            # A rename in a bucket is a copy, which is needed only to keep an earlier checkpoint whole.
+            is_direct = folder.is_object_store and {manifest.MANIFEST, *(each.name for each in files)}.isdisjoint(
+                folder.files()
+            )
+            names = [each.name if is_direct else part_name(self._save_id, number) for number, each in enumerate(files)]
+            self._own_files += tuple(names)
+            outputs = map(
+                OutputFile, names, (functools.partial(_fill_with_checksums, each, bytes_of) for each in files)
+            )
+            written = write_files(folder, outputs, self._options.memory_budget // 2, self.team.advance)
+            for name, file, (size, table) in zip(names, files, written, strict=True):
+                records[name] = manifest.StockRecord(file.name, size, BLOCK_SIZE, cast(bytes, table), file.mark_start)
 
         stock.run(write)
-        return written
+        return records
 
     def _earlier_paths(self, newest: Folder | None) -> list[str]:
         """Checkpoints that may have this one's data: the last with this plan, the one here, the newest beside it."""
