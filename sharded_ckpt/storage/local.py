@@ -7,8 +7,10 @@ import io
 import os
 import socket
 import stat
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -20,6 +22,7 @@ from sharded_ckpt.storage.base import Folder
 # One sync of a huge file would look like a stalled rank, so it is synced along the way.
 _SYNC_EVERY_BYTES = 2 * 2**30
 _WRITEBACK_EVERY_BYTES = 16 * 2**20
+_EARLY_SYNC_BYTES = 64 * 2**20
 _SYNC_FILE_RANGE_WRITE = 2
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 
@@ -47,7 +50,8 @@ class _Reader:
 class _Writer:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._written = self._flushing = self._synced = 0
+        self._written = self._flushing = self._synced = self._syncing = 0
+        self._early_sync: Future[None] | None = None
 
     def write(self, data: memoryview) -> None:
         self._written += len(data)
@@ -56,13 +60,39 @@ class _Writer:
                 raise OSError(errno.EIO, "A write stored nothing")
             data = data[count:]
         if self._written - self._synced >= _SYNC_EVERY_BYTES:
-            os.fsync(self._descriptor)
-            self._flushing = self._synced = self._written
+            self.sync()
         elif self._written - self._flushing >= _WRITEBACK_EVERY_BYTES:
             # Whole pages: one that is on its way to the disk would hold up the next write.
             stop = self._written // 2**21 * 2**21
             _start_writeback(self._descriptor, self._flushing, stop - self._flushing)
             self._flushing = stop
+            if stop - self._syncing >= _EARLY_SYNC_BYTES and (self._early_sync is None or self._early_sync.done()):
+                self._sync_early()
+
+    def sync(self) -> None:
+        self.join()
+        os.fsync(self._descriptor)
+        self._flushing = self._synced = self._syncing = self._written
+
+    def join(self) -> None:
+        """The system reports a failed write to one sync only, so no sync's error may be lost."""
+        early, self._early_sync = self._early_sync, None
+        if early is not None:
+            early.result()
+
+    def _sync_early(self) -> None:
+        """Empties the device's own cache while more is written, which shortens the last sync."""
+        self.join()
+        outcome: Future[None] = Future()
+        self._early_sync, self._syncing = outcome, self._written
+
+        def sync() -> None:
+            try:
+                outcome.set_result(os.fsync(self._descriptor))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=sync, name="ckpt-sync", daemon=True).start()
 
 
 class LocalFolder(Folder):
@@ -181,8 +211,13 @@ class LocalFolder(Folder):
     @contextmanager
     def create(self, name: str, memory_budget: int) -> Iterator[_Writer]:
         with _opened(self / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-            yield _Writer(descriptor)
-            os.fsync(descriptor)
+            writer = _Writer(descriptor)
+            try:
+                yield writer
+                writer.sync()
+            finally:
+                with suppress(OSError):  # the descriptor must outlive a sync that is using it
+                    writer.join()
         self.sync()
 
     def link(self, target: str, name: str) -> bool:
@@ -204,8 +239,8 @@ class LocalFolder(Folder):
 
     def reserve(self, claim: str, data: bytes) -> None:
         with _opened(self / claim, os.O_WRONLY | os.O_TRUNC) as descriptor:
-            _Writer(descriptor).write(memoryview(data))
-            os.fsync(descriptor)
+            (writer := _Writer(descriptor)).write(memoryview(data))
+            writer.sync()
 
     def publish(self, claim: str, name: str, data: bytes) -> None:
         if self.size(claim) != len(data):

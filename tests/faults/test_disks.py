@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -213,3 +214,15 @@ def test_two_jobs_that_each_win_on_one_disk_keep_each_others_files(tmp_path):
 
     two_jobs(job, nodes(tmp_path, *"ab"))
     assert the_same(ranks.run(2, loaded_step, "ckpt", cwds=nodes(tmp_path, *"ab"))) in (1, 2)
+
+
+def test_an_error_that_only_an_early_sync_is_told_of_fails_the_save(tmp_path, monkeypatch):
+    def fsync(descriptor, sync=os.fsync):
+        if threading.current_thread().name == "ckpt-sync":
+            raise OSError(errno.EIO, "Input/output error")
+        sync(descriptor)
+
+    monkeypatch.setattr(local, "_EARLY_SYNC_BYTES", 1)
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert "Input/output error" in error_of(sharded_ckpt.save, tmp_path / "ckpt", {"w": torch.ones(5 * 2**20)})
+    assert not os.listdir(tmp_path)
