@@ -2,9 +2,9 @@
 
     SHARDED_CKPT=1 torchrun --nproc-per-node 2 examples/transformers_trainer.py runs/trainer --steps 4
     SHARDED_CKPT=1 torchrun --nproc-per-node 3 examples/transformers_trainer.py runs/trainer --steps 8 --resume
-    sharded-ckpt export runs/trainer/checkpoint-8 runs/my-model --format hf
+    sharded-ckpt export runs/trainer/checkpoint-8 runs/my-model --format hf --entry model
 
-`from_pretrained` opens the export, but not a `checkpoint-N` folder. Without GPUs it runs on CPU.
+`from_pretrained` opens a `checkpoint-N` folder, and the export, which has only the model. Without GPUs it runs on CPU.
 """
 
 import argparse

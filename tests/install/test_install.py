@@ -5,6 +5,7 @@ import json
 import pytest
 
 import sharded_ckpt
+from tests.cli.running import as_json
 from tests.install.environment import CLEAN, Environment
 from tests.support import ranks
 from tests.support.training import uninterrupted_losses
@@ -59,7 +60,7 @@ def check_the_main_job(environment):
         )
         check_result(environment, size, steps)
     for name in ("lightning.ckpt", "accelerate.ckpt"):
-        assert (environment.work / name / "sharded_ckpt.json").is_file()
+        assert as_json("inspect", environment.work / name)["producer"] is not None
         sharded_ckpt.verify(environment.work / name)
 
 

@@ -81,7 +81,8 @@ def test_the_readmes_one_line_changes(tmp_path):
     assert ranks.run(2, with_the_plugin_and_in_a_loop) == [{"step": 7}] * 2
     ranks.run(1, with_accelerate, "key", key)
     ranks.run(1, with_accelerate, "variable", "", env=dict([variable.split("=")]))
-    assert {path.parent.name for path in tmp_path.glob("*/sharded_ckpt.json")} == {"plugin", "loop", "key", "variable"}
+    assert {path.parent.name for path in tmp_path.glob("*/sharded_ckpt.json")} == {"loop", "key", "variable"}
+    assert "random" in sharded_ckpt.read(tmp_path / "plugin")
 
 
 @runs("docs/engine.md", "python")
@@ -119,7 +120,7 @@ def test_the_lightning_page_resumes(tmp_path):
         return model.losses
 
     assert ranks.run(1, job, 0, cwds=[tmp_path], **ALONE) == [losses_from(0, 4)]
-    assert list(tmp_path.rglob("last.ckpt/sharded_ckpt.json"))
+    assert "random" in sharded_ckpt.read(next(tmp_path.rglob("last.ckpt")))
     assert ranks.run(1, job, 4, cwds=[tmp_path], **ALONE) == [losses_from(4, 10)]
 
 
