@@ -1,5 +1,6 @@
 """What one of a Trainer's saves stores, and which of stock's files it writes."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -89,9 +90,14 @@ class TrainerFiles:
             files = {name: shown[key] for key, name in names.items() if key in shown}
             weights = published_weights.contents_of(published, tree["model"])
             if is_fsdp and "optimizer" in tree:
-                # FSDP1 stores an adapter as PEFT does.
-                adapter = None if accelerator.is_fsdp2 else weights.get("adapter_model.safetensors")
+                adapter = weights.get("adapter_model.safetensors") if _fsdp_file_has_pefts_names(accelerator) else None
                 weights = weights | {FSDP_MODEL.format(""): adapter or respelled(tree["model"], spell)}
             return files | weights
 
         return StockFiles(contents, self.is_portable, on_every_disk=self._trainer.args.save_on_each_node)
+
+
+def _fsdp_file_has_pefts_names(accelerator: Any) -> bool:
+    """Under FSDP2, a newer Accelerate stores an adapter under the model's own names instead."""
+    gather = sys.modules["accelerate.utils.fsdp_utils"]._get_model_state_dict
+    return not (accelerator.is_fsdp2 and "ignore_frozen_params" in inspect.getsource(gather))
