@@ -88,7 +88,8 @@ class _Writer:
 
         def sync() -> None:
             try:
-                outcome.set_result(os.fsync(self._descriptor))
+                os.fsync(self._descriptor)
+                outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
 

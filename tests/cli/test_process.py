@@ -137,5 +137,5 @@ def test_memory_stays_near_the_budget(large, tmp_path):
 
     grown = {name: ranks.run(1, growth, *each, init=False)[0] for name, each in commands.items()}
     print({name: f"{size / MIB:.1f} MiB" for name, size in grown.items()})
-    assert SIZE * 0.2 < grown.pop("large budget")  # which shows that the measure works
+    assert grown.pop("large budget") > SIZE * 0.2  # which shows that the measure works
     assert max(grown.values()) < 2 * BUDGET, grown

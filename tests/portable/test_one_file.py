@@ -124,8 +124,8 @@ def test_simulated_ranks_deliver_every_element_once_through_few_links(size, rows
     parts = ((message, arrival) for each in arrivals for message in [next_message(0)] for arrival in each)
     found = np.full_like(values, -1)
     for box, (message, arrival) in zip(boxes, parts, strict=True):
-        for start, part in arrival:
-            found[box.slices()][part.slices()] = np.frombuffer(message, np.int32, part.volume, start).reshape(part.size)
+        for at, part in arrival:
+            found[box.slices()][part.slices()] = np.frombuffer(message, np.int32, part.volume, at).reshape(part.size)
     assert (found == values).all() and not any(each.messages for each in duties)
 
 
