@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from accelerate_ckpt import loaders
 from sharded_ckpt.integration.state import GlobalStreams, is_sharded, numbered
 
-RANDOM, STEP, ITERATION, CUSTOM = "random", "step", "iteration", "custom_"
+RANDOM, STEP, ITERATION, CUSTOM, PACE = "random", "step", "iteration", "custom_", "pace"
 
 
 def keyed(name: str, objects: Iterable[Any]) -> dict[str, Any]:
@@ -22,15 +21,9 @@ def shared_entries(accelerator: Any) -> dict[str, Any]:
 
 def own_entries(accelerator: Any) -> dict[str, Any]:
     """What may differ between ranks, in the order of restoring: the random state last, since others draw from it."""
-    prepared = accelerator._dataloaders
-    stateful = (
-        loaders.StatefulLoader(each) if getattr(each, "use_stateful_dataloader", False) else None for each in prepared
-    )
     return {
         **keyed("scheduler", accelerator._schedulers),
         **keyed("scaler", [accelerator.scaler]),
-        **keyed("sampler", (loaders.Position(each) if hasattr(each, "gradient_state") else None for each in prepared)),
-        **keyed("dataloader", stateful),
         **{f"{CUSTOM}{index}": each for index, each in enumerate(accelerator._custom_objects)},
         RANDOM: GlobalStreams(),
     }

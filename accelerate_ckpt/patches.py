@@ -30,8 +30,16 @@ ACCELERATOR = PatchTable(
             Patch("Accelerator.__init__", "self", "switching.init"),
             Patch("Accelerator.save_state", "self output_dir", "switching.save_state"),
             Patch("Accelerator.load_state", "self input_dir", "switching.load_state"),
-            Patch("Accelerator.prepare_data_loader", "self", "switching.prepare_data_loader", called_by="Accelerator"),
+            Patch(
+                "Accelerator.prepare_data_loader", "self data_loader", "loader_patches.prepare", called_by="Accelerator"
+            ),
             Patch("Accelerator.end_training", "self", "switching.end_training"),
+            Patch("Accelerator.backward", "self loss", "loader_patches.backward"),
+        ],
+        "data_loader": [
+            Patch("DataLoaderShard.__iter__", "self", "loader_patches.iterate"),
+            Patch("DataLoaderDispatcher.__iter__", "self", "loader_patches.iterate"),
+            Patch("skip_first_batches", "dataloader num_batches", "loader_patches.skip_first_batches", in_place=True),
         ],
     },
 )
@@ -62,7 +70,8 @@ TRAINER = PatchTable(
             Patch("rotate_checkpoints|Trainer._rotate_checkpoints", called_by="Trainer"),
             Patch("sort_checkpoints|Trainer._sorted_checkpoints", called_by="Trainer"),
             Patch("deepspeed_load_checkpoint", "deepspeed_engine checkpoint_path", called_by="Trainer"),
-            Patch("skip_first_batches", "dataloader", called_by="Trainer"),
+            Patch("Trainer.set_initial_training_values", "self args dataloader", called_by="Trainer"),
+            Patch("Trainer._load_callback_state", "self"),
         ],
     },
 )

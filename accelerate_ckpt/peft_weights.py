@@ -24,6 +24,8 @@ def left_out_of_a_save(model: Any, unwrapped: Model, weights: dict[str, Any]) ->
     from peft import get_peft_model_state_dict
 
     hollow = {name: torch.empty(each.shape, device="meta") for name, each in weights.items() if torch.is_tensor(each)}
+    # A learnt prompt keeps nothing of the base, and PEFT would run its encoder on parameters that may be in shards.
+    adapters = [name for name, config in model.peft_config.items() if not config.is_prompt_learning]
     with unwrapped.plain():
-        kept = {name for each in model.peft_config for name in get_peft_model_state_dict(model, dict(hollow), each)}
+        kept = {name for each in adapters for name in get_peft_model_state_dict(model, dict(hollow), each)}
     return [name for name in frozen if name not in kept]

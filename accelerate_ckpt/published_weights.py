@@ -28,7 +28,15 @@ def can_be_traced(model: Any, weights: Mapping[str, Any]) -> bool:
     is_quantised = getattr(model, "hf_quantizer", None) is not None and not peft_weights.is_peft(model)
     is_offloaded = not {"cpu", "disk"}.isdisjoint(getattr(model, "hf_device_map", {}).values())
     is_distributed = getattr(getattr(model, "config", None), "distributed_config", None) is not None
-    return not (is_quantised or is_offloaded or is_distributed) and all(map(is_dense, weights.values()))
+    is_ordinary = not (is_quantised or is_offloaded or is_distributed or _saves_in_its_own_way(model))
+    return is_ordinary and all(map(is_dense, weights.values()))
+
+
+def _saves_in_its_own_way(model: Any) -> bool:
+    """Such code may hand a traced tensor's made-up address to a writer that we do not replace."""
+    save = getattr(model, "save_pretrained", None)
+    homes = (getattr(save, "__module__", ""), getattr(save, "__globals__", {}).get("__name__", ""))
+    return save is not None and not all(each.startswith(("transformers.", "peft.")) for each in homes)
 
 
 def publish(

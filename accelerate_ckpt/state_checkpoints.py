@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from accelerate_ckpt import entries, hooks, state_files
-from accelerate_ckpt.entries import CUSTOM, ITERATION, STEP
+from accelerate_ckpt import entries, hooks, loader_entries, pace, state_files
+from accelerate_ckpt.entries import CUSTOM, ITERATION, PACE, STEP
 from accelerate_ckpt.errors import BadRequestError, MissingCheckpointError
+from accelerate_ckpt.loaders import Training
 from accelerate_ckpt.state_load import StateLoad
 from sharded_ckpt import CheckpointNotFoundError
 from sharded_ckpt.integration.checkpoints import (
@@ -42,7 +43,7 @@ def checkpoints_of(accelerator: Any) -> "StateCheckpoints | None":
 class StateCheckpoints:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.host = HostCheckpoints(given, ACCELERATE, _STOCK_FILES, trusted=CUSTOM)
-        self._lone = LoneSaver()
+        self._lone, self.training = LoneSaver(), Training()
 
     def save_state(
         self, accelerator: Any, output_dir: PathLike | None = None, safe_serialization: bool = True, **kwargs: Any
@@ -67,6 +68,8 @@ class StateCheckpoints:
         tree = hooks.capture_after_save_hooks(accelerator, live, path) | {
             STEP: accelerator.step,
             ITERATION: project.iteration,
+            PACE: pace.capture(accelerator, self.training),
+            **(positions := loader_entries.capture(accelerator)),
         }
         if kwargs.get("exclude_frozen_parameters") and accelerator.distributed_type.name == "DEEPSPEED":
             for key in entries.keyed("model", accelerator._models):
@@ -84,7 +87,7 @@ class StateCheckpoints:
         if alone:
             self._lone.save(
                 request,
-                {key: tree[key] for key in own} | _buffers(live, tree),
+                {key: tree[key] for key in own} | positions | _buffers(live, tree),
                 _own_optimizers(accelerator, tree),
                 entries.trained_tensors(accelerator),
             )
@@ -128,11 +131,11 @@ class StateCheckpoints:
         if path is None:
             return
         host = self.host.for_path_of_each_rank(path) if entries.is_replicated(accelerator) else self.host
-        given = host.with_options(weights_only=(load_kwargs or {}).get("weights_only")).given
+        host = host.with_options(weights_only=(load_kwargs or {}).get("weights_only"))
         skipped = ("optimizer",) * (load_module_only or not load_optimizer_states)
         skipped += ("scheduler",) * (load_module_only or not load_lr_scheduler_states)
         try:
-            loading = StateLoad(accelerator, path, given, skipped)
+            loading = StateLoad(accelerator, path, host, skipped)
         except CheckpointNotFoundError as error:
             # As on stock, a folder that exists is no ValueError: it may be the parent of the checkpoints.
             if host.decide(f"load {path}", self.host.folder(path).kind() != "missing", any):
@@ -140,10 +143,10 @@ class StateCheckpoints:
             raise MissingCheckpointError(str(error)) from None
         if loading.resume.rank == 0:
             self.host.files.warn_if_saved_over(self.host.folder(path))
-        loading.restore(strict=strict and load_module_strict)
+        loading.restore(self.training, strict=strict and load_module_strict)
         if accelerator.project_configuration.automatic_checkpoint_naming:
             self._continue_numbering(accelerator, loading.iteration)
-        loading.resume.finish()
+        loading.resume.finish(loading.notes)
 
     def _next_path(self, accelerator: Any, *, alone: bool) -> str:
         """The remains of a save that never committed may be written over."""

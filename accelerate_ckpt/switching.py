@@ -8,7 +8,7 @@ from typing import Any
 
 import accelerate
 
-from accelerate_ckpt import loaders
+from accelerate_ckpt import loader_patches
 from accelerate_ckpt.patches import ACCELERATOR, TRAINER
 from accelerate_ckpt.state_checkpoints import StateCheckpoints, checkpoints_of
 from sharded_ckpt import CheckpointError
@@ -34,7 +34,7 @@ def switch_on(accelerator: Any, options: Mapping[str, Any]) -> None:
     outside = switches.from_accelerate_config() or {}
     accelerator._sharded_ckpt = StateCheckpoints({**outside, **options})
     for loader in accelerator._dataloaders:
-        loaders.track(loader)
+        loader_patches.follow(accelerator, loader)
     ACCELERATOR.watch()
     TRAINER.watch()
 
@@ -55,13 +55,6 @@ def save_state(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs
 def load_state(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     ours = checkpoints_of(accelerator)
     return (stock if ours is None else ours.load_state)(accelerator, *args, **kwargs)
-
-
-def prepare_data_loader(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    loader = stock(accelerator, *args, **kwargs)
-    if checkpoints_of(accelerator) is not None:
-        loaders.track(loader)
-    return loader
 
 
 def end_training(stock: Callable[[Any], None], accelerator: Any) -> None:

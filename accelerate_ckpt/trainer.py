@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from accelerate_ckpt import loaders
 from accelerate_ckpt.jit_checkpoint import jit_checkpoint_at_one_step
 from accelerate_ckpt.patches import TRAINER
 from accelerate_ckpt.state_checkpoints import checkpoints_of
-from accelerate_ckpt.trainer_folder import NAME, PRODUCER, STOCK_FILES
+from accelerate_ckpt.trainer_folder import NAME, PRODUCER, STOCK_FILES, overrides
 from accelerate_ckpt.trainer_loads import TrainerLoads
+from accelerate_ckpt.trainer_progress import TrainerProgress
 from accelerate_ckpt.trainer_saves import TrainerSaves
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, Status, saver, warn
 from sharded_ckpt.integration.patching import preceded, shadowed, version_of
@@ -25,24 +25,24 @@ def train(
     if (host := _host_of(trainer)) is None:
         return stock(trainer, resume_from_checkpoint, *args, **kwargs)
     module = sys.modules["transformers.trainer"]
-    saves, loads = TrainerSaves(trainer, host), TrainerLoads(trainer, host)
+    progress = TrainerProgress(trainer, host)
+    saves, loads = TrainerSaves(trainer, host, progress), TrainerLoads(trainer, host)
     with ExitStack() as stack:
         stack.enter_context(shadowed(trainer, _sharded_ckpt=(saves, loads)))
-        stack.enter_context(preceded(trainer.callback_handler, "on_train_begin", loads.finish_resume))
+        stack.enter_context(preceded(trainer.callback_handler, "on_train_begin", lambda: loads.finish_resume(progress)))
         stack.enter_context(jit_checkpoint_at_one_step(trainer, host))
         owner, name = (
             (module, "sort_checkpoints") if hasattr(module, "sort_checkpoints") else (trainer, "_sorted_checkpoints")
         )
         stack.enter_context(shadowed(owner, **{name: functools.partial(saves.sort_checkpoints, getattr(owner, name))}))
-        if loads.has_own_loader("_load_best_model"):
+        if overrides(trainer, "_load_best_model"):
             load_best = functools.partial(loads.around_own_best_loader, trainer._load_best_model)
             stack.enter_context(shadowed(trainer, _load_best_model=load_best))
         path = stack.enter_context(loads.resuming_from(resume_from_checkpoint))
+        stack.enter_context(progress.attached(loads.stored_progress))
         if loads.is_resuming:
             stack.enter_context(shadowed(module, deepspeed_load_checkpoint=loads.deepspeed_load_checkpoint))
-            skip = functools.partial(loaders.skip_in_the_same_epoch, module.skip_first_batches)
-            stack.enter_context(shadowed(module, skip_first_batches=skip))
-            stack.enter_context(preceded(trainer, "get_train_dataloader", loads.keep_batch_size))
+            stack.enter_context(preceded(trainer, "get_train_dataloader", progress.set_batch_size))
         try:
             result = stock(trainer, path, *args, **kwargs)
         except BaseException:

@@ -6,7 +6,7 @@ from typing import Any
 
 from accelerate_ckpt import peft_weights, published_weights, state_files
 from accelerate_ckpt.entries import RANDOM
-from accelerate_ckpt.trainer_folder import live_state, plain_model
+from accelerate_ckpt.trainer_folder import live_state, overrides, plain_model
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, warn
 from sharded_ckpt.integration.state import GlobalStreams, capture_module
 from sharded_ckpt.integration.stock import (
@@ -38,10 +38,10 @@ class TrainerFiles:
 
     def publish_weights(self) -> bool:
         """False if the host has to write them by itself. Every rank calls this."""
-        trainer, base = self._trainer, sys.modules["transformers.trainer"].Trainer
+        trainer = self._trainer
         weights, failure = capture_module(self._model), ""
         # A subclass that saves in its own way may go on to read the files.
-        is_customised = any(getattr(type(trainer), name) is not getattr(base, name) for name in ("save_model", "_save"))
+        is_customised = overrides(trainer, "save_model", "_save")
         is_pickled = not getattr(trainer.args, "save_safetensors", True)
         if is_customised or is_pickled or not published_weights.can_be_traced(self._plain, weights):
             return False

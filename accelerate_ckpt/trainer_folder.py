@@ -1,6 +1,7 @@
 """What a transformers.Trainer's `checkpoint-N` folder holds."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,3 +34,8 @@ def live_state(trainer: Any, keys: Sequence[str], model: Any = None) -> LiveStat
 
 def plain_model(trainer: Any) -> Any:
     return trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+
+
+def overrides(trainer: Any, *methods: str) -> bool:
+    base = sys.modules["transformers.trainer"].Trainer
+    return any(getattr(type(trainer), name) is not getattr(base, name) for name in methods)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,8 +20,10 @@ from accelerate_ckpt.trainer_folder import (
     STATE_FILE,
     StockCall,
     live_state,
+    overrides,
     plain_model,
 )
+from accelerate_ckpt.trainer_progress import PROGRESS, TrainerProgress
 from sharded_ckpt import CheckpointNotFoundError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, Status, as_text, saver, warn
 from sharded_ckpt.integration.patching import shadowed
@@ -33,7 +34,7 @@ from sharded_ckpt.integration.whole_files import on_every_disk
 _ADAPTER_CONFIG = "adapter_config.json"
 _TRAINING_FILES = r"optimizer\.(pt|bin)|(global_step\d+|optimizer_0)/.*"
 _MAX_STATE_BYTES = 2**30
-_ENTRIES = ("model", "optimizer", "scheduler", "scaler", RANDOM, STATE_ENTRY)
+_ENTRIES = ("model", "optimizer", "scheduler", "scaler", RANDOM, STATE_ENTRY, PROGRESS)
 
 
 class TrainerLoads:
@@ -44,6 +45,8 @@ class TrainerLoads:
         self._resumed_path = self._left_to_stock = ""
         self._best_paths = "", ""  # as a subclass is shown it, and as it was saved
         self._streams: Any = None
+        self._has_restored_streams = False
+        self.stored_progress: Any = None
 
     @property
     def is_resuming(self) -> bool:
@@ -79,13 +82,18 @@ class TrainerLoads:
                 # Stock reads its counters from this file on every rank, so each is shown a folder that has it.
                 shown = stack.enter_context(tempfile.TemporaryDirectory())
                 Path(shown, STATE_FILE).write_bytes(text)
-                if self.has_own_loader("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state"):
-                    unwanted = "" if self.has_own_loader("_load_optimizer_and_scheduler") else _TRAINING_FILES
+                if overrides(
+                    self._trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state"
+                ):
+                    unwanted = "" if overrides(self._trainer, "_load_optimizer_and_scheduler") else _TRAINING_FILES
                     whole = Path(stack.enter_context(on_every_disk(path, self._host.given, unwanted))).absolute()
                     for each in (each for each in whole.iterdir() if each.name != STATE_FILE):
                         Path(shown, each.name).symlink_to(each)
                 path = shown
             self._shown_path, self._streams = path, resume.tree.get(RANDOM)
+            stored = resume.for_hooks({PROGRESS: resume.tree.get(PROGRESS)}, ())[PROGRESS]
+            # A user who has edited the step in that file has chosen another place.
+            self.stored_progress = stored if stored and stored["step"] == json.loads(text).get("global_step") else None
             yield path
 
     def around_own_best_loader(self, load: Callable[[], None]) -> None:
@@ -114,31 +122,37 @@ class TrainerLoads:
         """Stock calls this once it has skipped to the saved batch, after training has begun."""
         if checkpoint is None or checkpoint != self._shown_path:
             self._load(stock, checkpoint, RANDOM)
-        elif self._streams is not None:
+        else:
+            self._restore_streams()
+
+    def _restore_streams(self) -> None:
+        """Once: with a position nothing is fetched to be skipped, and so they are restored before the first fetch."""
+        if self._streams is not None and not self._has_restored_streams:
             GlobalStreams().load_state_dict(self._streams)
+        self._has_restored_streams = True
 
     def load_best_model(self, stock: StockCall) -> None:
         saver.settle()
         path = self._real(self._trainer.state.best_model_checkpoint)
+        trainer = self._trainer
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         if self._is_stock_adapter(path):
             stock()
+        elif overrides(trainer, "save_model", "_save") and not is_sharded:
+            # It may have saved other weights than those it trains, such as their moving average.
+            stock() if overrides(trainer, "_load_best_model") else self.around_own_best_loader(stock)
         else:
             self._load(None, path, "model")
 
-    def keep_batch_size(self) -> None:
-        """Older versions go back to the saved size for each device, which at another world size is not the user's."""
-        trainer = self._trainer
-        if not trainer.args.auto_find_batch_size:
-            trainer._train_batch_size = trainer.args.train_batch_size
-
-    def finish_resume(self) -> None:
+    def finish_resume(self, progress: TrainerProgress) -> None:
         """Called once all but the random state has been restored."""
         resume, self._resume, state = self._resume, None, self._trainer.state
+        notes, self._has_restored_streams = progress.begin(self._restore_streams), False
         if resume is None:
             return
         if "optimizer" not in resume.tree and resume.rank == 0:
             warn(f"{resume.checkpoint.path} holds only the model, so the optimizer starts afresh.")
-        resume.finish()
+        resume.finish(notes)
         # Stock forgets the best checkpoint on a rank that cannot see it.
         state.best_model_checkpoint = self._host.decide(
             "find the best checkpoint", state.best_model_checkpoint, lambda each: next(filter(None, each), None)
@@ -153,10 +167,6 @@ class TrainerLoads:
         ):
             raise MissingCheckpointError(f"No valid checkpoint found in output directory ({folder})")
         return None if found is None else found.path
-
-    def has_own_loader(self, *methods: str) -> bool:
-        base = sys.modules["transformers.trainer"].Trainer
-        return any(getattr(type(self._trainer), name) is not getattr(base, name) for name in methods)
 
     def _real(self, path: Any) -> Any:
         return self._best_paths[1] if path == self._best_paths[0] else path

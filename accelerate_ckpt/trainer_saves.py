@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from accelerate_ckpt.trainer_files import TrainerFiles
-from accelerate_ckpt.trainer_folder import NAME, STATE_ENTRY, STATE_FILE, StockCall
+from accelerate_ckpt.trainer_folder import NAME, STATE_ENTRY, STATE_FILE, StockCall, overrides
+from accelerate_ckpt.trainer_progress import TrainerProgress
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, saver
 from sharded_ckpt.integration.patching import shadowed
 
@@ -16,8 +17,8 @@ from sharded_ckpt.integration.patching import shadowed
 class TrainerSaves:
     """Lives for one call of `train`."""
 
-    def __init__(self, trainer: Any, host: HostCheckpoints) -> None:
-        self._trainer, self._host = trainer, host
+    def __init__(self, trainer: Any, host: HostCheckpoints, progress: TrainerProgress) -> None:
+        self._trainer, self._host, self._progress = trainer, host, progress
         self._folder = ""  # of the newest save
         self._files: TrainerFiles | None = None  # while stock's `_save_checkpoint` runs
 
@@ -33,7 +34,7 @@ class TrainerSaves:
         files = self._files = TrainerFiles(trainer, host, folder)
         held = self._run_without_writing(stock)
         text = json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
-        tree = files.capture()
+        tree = files.capture() | self._progress.capture()
         if trainer.is_world_process_zero():
             tree[STATE_ENTRY] = text
         last_files = files.warning_for_stock() | {STATE_FILE: text.encode()}
@@ -45,7 +46,7 @@ class TrainerSaves:
                 host.write_beside(folder, name, data)
         if (limit := trainer.args.save_total_limit) is not None and limit > 0:
             self._rotate(limit, folder, trainer.state.best_model_checkpoint)
-        if "push" in held or self._has_callback_on_save():
+        if "push" in held or self._has_callback_on_save() or overrides(trainer, "_save_checkpoint"):
             saver.settle()  # they are about to copy or upload the folder
         if "push" in held:
             trainer._push_from_checkpoint(folder)
@@ -55,10 +56,15 @@ class TrainerSaves:
             stock()
 
     def save_optimizer_and_scheduler(self, stock: StockCall, *args: Any, **kwargs: Any) -> None:
-        if self._files is None:
+        # A subclass may go on to read the files. Ours take their place at the commit.
+        trainer = self._trainer
+        is_awaited = overrides(trainer, "_save_optimizer_and_scheduler") and not trainer.is_fsdp_enabled
+        if self._files is None or (is_awaited and self._files.is_portable and not trainer.is_deepspeed_enabled):
             stock()
 
-    save_scaler = save_optimizer_and_scheduler
+    def save_scaler(self, stock: StockCall, *args: Any, **kwargs: Any) -> None:
+        if self._files is None:
+            stock()
 
     def save_rng_state(self, stock: StockCall, *args: Any, **kwargs: Any) -> None:
         if self._files is None or self._files.is_portable:

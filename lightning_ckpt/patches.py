@@ -27,13 +27,18 @@ TRAINER = PatchTable(
             Patch("_CheckpointConnector.resume_start", "self checkpoint_path", "resuming.resume_start"),
             Patch("_CheckpointConnector.resume_end", "self", "resuming.resume_end"),
         ],
-        "loops.fit_loop": [Patch("_FitLoop._load_combined_loader_states", "self", "resuming.load_loader_states")],
-        "loops.training_epoch_loop": [
-            Patch("_TrainingEpochLoop.on_run_start", "self data_fetcher", "resuming.start_epoch")
+        "loops.fit_loop": [
+            Patch("_FitLoop._load_combined_loader_states", "self", "loops.loaders_made"),
+            Patch("_FitLoop.on_advance_end", "self", "loops.end_epoch"),
         ],
-        "loops.evaluation_loop": [
-            Patch("_EvaluationLoop.run", "self", "resuming.catch_up_on_validation"),
-            Patch("_EvaluationLoop.increment_progress_to_evaluation_end", "self", "resuming.catch_up_on_validation"),
+        "loops.training_epoch_loop": [
+            Patch("_TrainingEpochLoop.reset", "self", "loops.reset_counts"),
+            Patch("_TrainingEpochLoop.on_run_start", "self data_fetcher", "loops.start_epoch"),
+            Patch("_TrainingEpochLoop._should_check_val_fx", "self data_fetcher", "loops.validates_now"),
+        ],
+        "utilities.combined_loader": [
+            Patch("CombinedLoader.__iter__", "self", "train_loaders.start"),
+            Patch("CombinedLoader.__next__", "self", "train_loaders.fetch"),
         ],
         "trainer.connectors.signal_connector": [
             Patch("_SignalConnector._slurm_sigusr_handler_fn", "self", "requeue.on_signal")
@@ -69,8 +74,10 @@ FABRIC = PatchTable(
     "lightning",
     ["lightning.fabric", "lightning_fabric"],
     {
-        "utilities.distributed": [Patch("DistributedSamplerWrapper.__iter__", "self", "data_order.draw_shuffle")],
-        "fabric": [Patch("Fabric.save", "self path state", "shared_strategy.save_with_ours")],
+        "fabric": [
+            Patch("Fabric.save", "self path state", "shared_strategy.save_with_ours"),
+            Patch("Fabric.setup_dataloaders", "self", "train_loaders.track_fabrics"),
+        ],
         "connector": [
             Patch("_Connector._check_config_and_set_final_flags", "self strategy", "switching.check_config"),
             Patch("_Connector._lazy_init_strategy", "self", "switching.init_strategy"),

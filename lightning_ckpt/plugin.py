@@ -48,6 +48,8 @@ class ShardedCheckpointIO(CheckpointIO):
         strict: bool | None = None,
         rename: dict[str, str] | None = None,
         weights_only: bool | None = None,
+        resume_data: bool | None = None,
+        keep_batch_size: bool | None = None,
         process_group: Any = None,
         storage_options: dict[str, Any] | None = None,
         **unknown: Any,

@@ -4,10 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
-from lightning_ckpt import data_order
 from lightning_ckpt.trainer_strategy import REQUEUE_FILE, is_on
 from sharded_ckpt.integration.checkpoints import REPLACEMENT_SUFFIX, HostCheckpoints, Status, warn
 
@@ -91,28 +89,11 @@ def resume_end(stock: Callable[[Any], None], connector: Any) -> None:
 
 def run(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if is_on(trainer):
-        trainer.strategy._start_run(kwargs.get("weights_only"))
+        trainer.strategy._start_run(kwargs.get("ckpt_path"), kwargs.get("weights_only"))
     return stock(trainer, *args, **kwargs)
 
 
-def _order_of(loop: Any) -> data_order.DataOrder | None:
-    """Set from a resume until its first batch."""
-    return loop.trainer.strategy._data_order if is_on(loop.trainer) else None
-
-
-def load_loader_states(stock: Callable[[Any], None], loop: Any) -> None:
-    if (order := _order_of(loop)) is not None:
-        order.position_loaders(loop)
-    stock(loop)
-
-
-def start_epoch(stock: Callable[[Any, Any], None], loop: Any, data_fetcher: Any) -> None:
-    if (order := _order_of(loop)) is not None:
-        order.start_epoch(loop, data_fetcher)
-    stock(loop, data_fetcher)
-
-
-def catch_up_on_validation(stock: Callable[[Any], Any], loop: Any) -> Any:
-    """What a resume does about validation before its first batch, an uninterrupted run would not have done."""
-    with nullcontext() if _order_of(loop) is None else data_order.streams_kept():
-        return stock(loop)
+def path_to_resume_from(trainer: Any) -> Any:
+    """Before the checkpoint is opened. None if there is none."""
+    path = trainer.strategy._resumes_from
+    return _resolve(trainer._checkpoint_connector, path) if isinstance(path, _Unresolved) else path

@@ -25,7 +25,7 @@ def save(stock: Callable[..., None], callback: Any, trainer: Any, filepath: str)
         saver.after_commit(lambda: report(now))
 
     with ExitStack() as stack:
-        stack.enter_context(shadowed(trainer.strategy, _all_ranks_save=True))
+        stack.enter_context(shadowed(trainer.strategy, _all_ranks_save=True, _saving_callback=callback))
         for logger in trainer.loggers if trainer.strategy._host.options.async_save else ():
             stack.enter_context(
                 shadowed(logger, after_save_checkpoint=functools.partial(later, logger.after_save_checkpoint))

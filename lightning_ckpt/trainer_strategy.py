@@ -10,11 +10,15 @@ from typing import Any, cast
 
 from torch import nn
 
-from lightning_ckpt import data_order
+from lightning_ckpt import fit_progress
+from lightning_ckpt.fit_resume import FitResume
 from lightning_ckpt.hooks_view import ViewOfAResume, ViewOfASave
 from lightning_ckpt.shared_strategy import PATIENCE_SECONDS, Checkpointing, is_on_the_web, is_too_large_to_copy
+from lightning_ckpt.train_loaders import loaders_of
+from lightning_ckpt.unfreezing import FrozenParts
 from sharded_ckpt import CheckpointError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, PathLike, SavePoint, saver, warn
+from sharded_ckpt.integration.data import as_built
 from sharded_ckpt.integration.resume import Resume
 from sharded_ckpt.integration.state import (
     LiveState,
@@ -44,16 +48,20 @@ class TrainerCheckpointing(Checkpointing):
     _exception_was_handled = False
     _save_point: SavePoint | None = None
     _requeue: Callable[[], None] | None = None  # set from SLURM's signal until its save
+    _frozen_parts: FrozenParts | None = None  # outlives `fit`, for a save after it
+    _takes_batches_itself = False  # `training_step` is given the iterator
     # Between Lightning's calls that make up one save or one resume.
     _live: LiveState | None = None
     _view: ViewOfASave | None = None
     _resume: Resume | None = None
     _stock_view = ViewOfAResume(str)
-    _order_entries: dict[str, Any]
-    _data_order: data_order.DataOrder | None = None
+    _saving_callback: Any = None
+    # From a resume's start to the end of its first epoch.
+    _fit_resume: FitResume | None = None
+    _resumes_from: Any = None  # the path, until it is opened
 
-    def _start_run(self, weights_only: bool | None) -> None:
-        self._weights_only, self._exception_was_handled = weights_only, False
+    def _start_run(self, path: Any, weights_only: bool | None) -> None:
+        self._resumes_from, self._weights_only, self._exception_was_handled = path, weights_only, False
 
     @property
     def _handling_exception(self) -> bool:
@@ -116,7 +124,7 @@ class TrainerCheckpointing(Checkpointing):
         if isinstance(tree.get("state_dict"), Mapping):
             tree["state_dict"] = as_module(tree["state_dict"])  # a hook may have built a new dict
         if "optimizer_states" in tree:
-            tree = data_order.capture(self._saving_for.fit_loop) | tree
+            tree = fit_progress.capture(self._saving_for) | tree
         host = host.with_options(storage_options=storage_options)
         if self._weights_only is False:
             host = host.with_options(weights_only=False)
@@ -142,7 +150,7 @@ class TrainerCheckpointing(Checkpointing):
             host.save_over_stock(path, tree, replicas, stock_files=file)
             return
         # One rank's state is of one step, so as on stock it is rank 0's that is saved.
-        own = {key: tree[key] for key in (data_order.RANDOM, data_order.SHUFFLES) if key in tree}
+        own = {key: tree[key] for key in (fit_progress.RANDOM, fit_progress.PROGRESS) if key in tree}
         try:
             host.save_over_stock(path, tree if self._saving_for.is_global_zero else own, {}, stock_files=file)
         except CheckpointError:  # the others did not come, and this rank has it all
@@ -160,10 +168,12 @@ class TrainerCheckpointing(Checkpointing):
         if resume.rank == 0:
             self._host.files.warn_if_saved_over(self._host.folder(path))
         tree = self._as_lightning_checkpoint(resume.tree, path)
-        self._order_entries = data_order.take_entries(tree, self._host)
+        ours, self._resumes_from = fit_progress.take_entries(tree, self._host), None
         if is_too_large_to_copy(tree.get("callbacks")):
             tree["callbacks"] = self._resharded_callbacks(resume, tree["callbacks"])
         module = self.lightning_module
+        if ours and module is not None and module.trainer.state.fn == "fit":
+            self._fit_resume = FitResume(module.trainer, resume.for_hooks(ours, ()), self._host)
         self._stock_view = ViewOfAResume(str if module is None else self._spelling(module, unwrap(self.model)))
         tree = self._stock_view.shown(tree) if resume.is_portable else tree
         deferred = [key for key, entry in tree.items() if key == "state_dict" or is_too_large_to_copy(entry)]
@@ -225,6 +235,8 @@ class TrainerCheckpointing(Checkpointing):
                 restore.plan_optimizer(("optimizer_states", index), access, state, weights)
         if 0 < len(stored) < len(self.optimizers):
             warn(f"The checkpoint has {len(stored)} of the {len(self.optimizers)} optimizers; the rest start afresh.")
+        if self._fit_resume is not None:
+            self._fit_resume.schedulers_as_built = [as_built(each.scheduler) for each in self.lr_scheduler_configs]
         for index, config in enumerate(self.lr_scheduler_configs[: len(checkpoint.get("lr_schedulers", ()))]):
             states = checkpoint["lr_schedulers"]
             states[index] = restore.in_live_group_order(config.scheduler, states[index])
@@ -233,31 +245,40 @@ class TrainerCheckpointing(Checkpointing):
         resume, self._resume, self._stock_view = self._resume, None, ViewOfAResume(str)
         if resume is None:
             return
-        trainer = self.lightning_module.trainer
-        if trainer.state.fn == "fit":
-            self._data_order = data_order.DataOrder(self._order_entries, trainer.fit_loop)
-        resume.finish()
+        fit_loop = self.lightning_module.trainer.fit_loop
+        if self._fit_resume is not None and not self._fit_resume.settle_counters():
+            self._fit_resume = None
+        if self._fit_resume is None:
+            held = getattr(loaders_of(fit_loop._combined_loader), "is_held", False)
+            if held or fit_loop._combined_loader_states_to_load:
+                # `estimated_stepping_batches` sets the loaders up early, and stock then never gives them their state.
+                fit_loop._combined_loader = None
+        elif resume.is_resized:
+            fit_loop.setup_data()
+        resume.finish(self._fit_resume.change_of_batch() if self._fit_resume and resume.is_resized else ())
 
     def on_train_start(self) -> None:
         super().on_train_start()  # type: ignore[misc]
         if will_requeue(trainer := self.lightning_module.trainer):
             self._save_point = SavePoint(self._host.given)
-        if self._data_order is not None:
-            self._data_order.start_training(trainer.fit_loop)
+        self._frozen_parts = FrozenParts(self.lightning_module)
+        self._takes_batches_itself = type(trainer.fit_loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
+        if self._fit_resume is not None:
+            self._fit_resume.start_training()
 
     def on_train_end(self) -> None:
         super().on_train_end()  # type: ignore[misc]
+        if self._frozen_parts is not None:
+            self._frozen_parts.update({})
         requeue = self._requeue  # of a signal that came too late for the last batch
         if self._save_point is not None and self._host.decide("requeue the job", requeue is not None, all) and requeue:
             requeue()
 
-    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
-        self._data_order = None
-
     def teardown(self) -> None:
+        if self._fit_resume is not None:
+            self._fit_resume.close()
         self._stock_view = ViewOfAResume(str)
-        self._resume = self._live = self._view = self._data_order = self._save_point = self._requeue = None
+        self._resume = self._live = self._view = self._fit_resume = self._save_point = self._requeue = None
         try:
             if not getattr(getattr(self.lightning_module, "_trainer", None), "interrupted", False):
                 saver.settle()

@@ -73,7 +73,7 @@ def read(path: PathLike, **options: Any) -> dict[Any, Any]:
             _released(Load(team, path, parsed)) as loading,
         ):
             saver.follow(loading.checkpoint.source)
-            plan = LoadPlan({})
+            plan = LoadPlan()
             tree: dict[Any, Any] = plan.materialize(loading.tree(team, None, as_saved=False))
             loading.carry_out(team, plan, strict=False, live=False)
         return tree

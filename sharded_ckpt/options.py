@@ -29,6 +29,8 @@ class Options:
     strict: bool = True
     rename: Mapping[str, str] = field(default_factory=dict)
     weights_only: bool = True
+    resume_data: bool = True
+    keep_batch_size: bool = False
     process_group: Any = None
     storage_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -140,6 +142,8 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "strict": (_boolean, "true or false"),
     "rename": (_prefixes, "a mapping of stored prefix to live prefix, such as {'net.': ''}"),
     "weights_only": (_boolean, "true or false"),
+    "resume_data": (_boolean, "true or false"),
+    "keep_batch_size": (_boolean, "true or false"),
     "process_group": (_process_group, "a torch.distributed process group that this rank belongs to"),
     "storage_options": (_mapping, "a mapping of fsspec arguments"),
 }

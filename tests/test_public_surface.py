@@ -22,6 +22,8 @@ OPTIONS = {
     "strict": True,
     "rename": {},
     "weights_only": True,
+    "resume_data": True,
+    "keep_batch_size": False,
     "process_group": None,
     "storage_options": {},
 }

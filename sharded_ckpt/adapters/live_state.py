@@ -9,16 +9,19 @@ import torch
 from torch import nn
 
 from sharded_ckpt.adapters import module, optimizer
+from sharded_ckpt.adapters.loaders.entry import SCHEDULES, LoaderEntry, has_position
+from sharded_ckpt.adapters.loaders.kinds import is_loader, keeps_its_own_place
 from sharded_ckpt.adapters.model import Model
 from sharded_ckpt.adapters.optimizer_access import OptimizerAccess
 from sharded_ckpt.adapters.parameters import ParameterNames
 from sharded_ckpt.adapters.random_streams import GeneratorStream
 from sharded_ckpt.adapters.registry import access_to, unwrap
+from sharded_ckpt.adapters.schedule_length import shape_of
 from sharded_ckpt.adapters.tensors import is_dense
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.planning.boxes import KeyPath, dotted
 from sharded_ckpt.state.shards import Peers
-from sharded_ckpt.state.tree import walk, with_nodes
+from sharded_ckpt.state.tree import DATA_POSITION, walk, with_nodes
 
 
 def stateful(value: Any) -> Any:
@@ -27,6 +30,8 @@ def stateful(value: Any) -> Any:
         return None
     if isinstance(value, torch.Generator):
         return GeneratorStream(value)
+    if is_loader(value) and not keeps_its_own_place(value):
+        return LoaderEntry(value)
     has_both = callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
     return value if has_both else None
 
@@ -74,6 +79,11 @@ class LiveState:
         # Modules come first: their `state_dict` puts FSDP2's sharded parameters back in place.
         nodes: dict[KeyPath, Any] = {path: module.capture(model) for path, model in self.models.items()}
         nodes |= {path: self.capture_object(path, each) for path, each in self.objects.items() if path not in nodes}
+        # Where a loader's length may change, so may a schedule's, and the old one is needed to see that.
+        if positions := [node[DATA_POSITION] for node in nodes.values() if has_position(node)]:
+            positions[0][SCHEDULES] = {
+                dotted(path): shape for path, each in self.objects.items() if (shape := shape_of(each))
+            }
         return dict(with_nodes(dict(self.state), nodes))
 
     def capture_object(self, path: KeyPath, value: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 from sharded_ckpt.adapters.tensors import Ties, is_dense, shards_of
 from sharded_ckpt.errors import CheckpointError, CheckpointMismatchError
 from sharded_ckpt.memory import copy_values, overlaps_itself, prefer_huge_pages
+from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import KeyPath, dotted, whole
 from sharded_ckpt.state.shards import Shards, StandIn
 from sharded_ckpt.state.stored import AnyTensor, SharedMemory, StoredTensor, ViewOfMemory, Want, map_stored
@@ -47,6 +48,7 @@ class Findings:
     unexpected: defaultdict[Hashable, list[str]] = field(default_factory=lambda: defaultdict(list))
     cast: list[str] = field(default_factory=list)
     borrowed: list[str] = field(default_factory=list)  # per-rank values taken from another rank
+    divided_again: list[str] = field(default_factory=list)  # entries that lose nothing by that
     notes: list[str] = field(default_factory=list)  # anything else that could not carry over
     inexact: list[str] = field(default_factory=list)  # errors that only the values show, unless `strict` is off
     problems: list[str] = field(default_factory=list)  # errors whatever `strict` says
@@ -54,21 +56,28 @@ class Findings:
 
 
 class LoadPlan:
-    def __init__(self, rename: Mapping[str, str], read_now: Callable[[list[Want]], None] | None = None) -> None:
+    def __init__(
+        self,
+        options: Options | None = None,
+        read_now: Callable[[list[Want]], None] | None = None,
+        *,
+        is_resized: bool = False,
+    ) -> None:
         """`read_now` serves code that needs some values while the load is still being planned."""
         self.findings = Findings()
         self.wants: list[Want] = []
         self.before: list[Callable[[], object]] = []  # run ahead of the reads
         self.after: list[Callable[[], object]] = []  # run in order once the tensors have arrived
         self.copies: Copies = {}
-        self._prefixes, self._read_now = rename, read_now
+        self.options, self.is_resized = options or Options(), is_resized
+        self._prefixes, self._read_now = self.options.rename, read_now
         self._ties: Ties[tuple[KeyPath, AnyTensor]] = Ties()
         self._fresh: dict[tuple[StoredTensor, torch.device], torch.Tensor] = {}
         self._memories: dict[tuple[SharedMemory, torch.device], torch.Tensor] = {}
 
     def branch(self) -> "LoadPlan":
         """An empty plan with the same findings, to be carried out early or joined to this one."""
-        branch = LoadPlan(self._prefixes, self._read_now)
+        branch = LoadPlan(self.options, self._read_now, is_resized=self.is_resized)
         branch.findings = self.findings
         return branch
 

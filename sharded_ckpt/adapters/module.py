@@ -45,6 +45,9 @@ def restore(model: Model, path: KeyPath, stored: Any, plan: LoadPlan) -> None:
         parameters = {identity(each) for each in module.parameters() if _has_shape(each)}
         own_memory = parameters | {identity(each) for each in module.buffers() if _has_shape(each)}
         loaders = [each for submodule in module.modules() for each in _loading_code_of(submodule)]
+    # A lazy module that had never run when it was saved has nothing to load.
+    unshaped = {name for name, each in stored.items() if torch.nn.parameter.is_lazy(each)}
+    stored = {name: each for name, each in stored.items() if name not in unshaped} if unshaped else stored
     fits = live.keys() == stored.keys() and not any(_differ_in_shape(live[name], stored[name]) for name in live)
     is_users = any(not str(getattr(each, "__module__", "")).startswith("torch.") for each in loaders)
     # torch's own code, such as BatchNorm's, does nothing but copy unless it has names or shapes to migrate.
@@ -71,6 +74,7 @@ def restore(model: Model, path: KeyPath, stored: Any, plan: LoadPlan) -> None:
     # A tied weight is there if any of its names is.
     present = {identity(live[name]) for name in live.keys() - missing if _has_shape(live[name])} if missing else ()
     missing = [name for name in missing if not (_has_shape(live.get(name)) and identity(live[name]) in present)]
+    missing = [name for name in missing if name not in unshaped]
     used = {id(stored[name]) for name in live if isinstance(stored.get(name), StoredTensor)}
     plan.compare_names(path, missing, [name for name in unexpected if id(stored.get(name)) not in used])
     plan.after.append(functools.partial(_finish, model))

@@ -9,14 +9,19 @@ import torch
 from sharded_ckpt.adapters import module, scheduler
 from sharded_ckpt.adapters.live_state import LiveState, stateful
 from sharded_ckpt.adapters.load_plan import LoadPlan, is_saved_tensor
+from sharded_ckpt.adapters.loaders.entry import SCHEDULES, has_position
+from sharded_ckpt.adapters.loaders.kinds import is_loader, keeps_its_own_place
+from sharded_ckpt.adapters.loaders.restore import plan_position, takes_its_own_state
+from sharded_ckpt.adapters.loaders.samplers import has_own_state
 from sharded_ckpt.adapters.optimizer_access import OptimizerAccess
 from sharded_ckpt.adapters.optimizer_restore import OptimizerRestore
 from sharded_ckpt.adapters.registry import access_to
+from sharded_ckpt.adapters.schedule_length import rescaled
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
 from sharded_ckpt.adapters.torchrec.moves import follow_tables
 from sharded_ckpt.planning.boxes import KeyPath, dotted
 from sharded_ckpt.state.stored import stored_tensors
-from sharded_ckpt.state.tree import children, contains, is_optimizer, map_tree, node_at, set_node, walk
+from sharded_ckpt.state.tree import DATA_POSITION, children, contains, is_optimizer, map_tree, node_at, set_node, walk
 
 
 class Restore:
@@ -63,14 +68,33 @@ class Restore:
             self.plan_optimizer(path, access, entries[path], weights)
             if not any(self._schedules(each, access) for each in others):
                 self._plan.findings.notes += self._live.through_wrapper(access).lost_schedule(entries[path])
+        ratios, shapes = self._plan_loaders(others)
         for path, stored in others.items():
-            self.plan_object(path, self._live.objects[path], stored)
+            each = self._live.objects[path]
+            self.plan_object(path, each, rescaled(each, stored, ratios, shapes.get(dotted(path))))
+
+    def _plan_loaders(self, stored_objects: dict[KeyPath, Any]) -> tuple[list[float], dict[str, Any]]:
+        """Takes out those that need no more. Returns how their lengths have changed, and the stored schedules."""
+        ratios: list[float] = []
+        shapes: dict[str, Any] = {}
+        for path, stored in list(stored_objects.items()):
+            if not is_loader(loader := self._live.objects[path]):
+                continue
+            if has_position(stored) and not keeps_its_own_place(loader):
+                ratios.append(plan_position(path, loader, stored, self._plan))
+                shapes |= stored[DATA_POSITION].get(SCHEDULES, {})
+            elif not has_own_state(loader):
+                self._plan.findings.notes.append(f"{dotted(path)} has no stored position, and begins its epoch afresh")
+            elif takes_its_own_state(path, loader, self._plan):
+                continue
+            del stored_objects[path]
+        return ratios, shapes
 
     def plan_object(self, path: KeyPath, value: Any, stored: Any) -> None:
         """Anything with `state_dict` and `load_state_dict`."""
         target = stateful(value)
         # Asked only for its tensors' layouts, since a new object's `state_dict` may fail or start work.
-        live = target.state_dict() if contains(stored, is_saved_tensor) else None
+        live = target.state_dict() if contains(stored, is_saved_tensor) and not is_loader(value) else None
         if _holds_optimizer_state(stored) and _hides_a_new_sharded_optimizer(target):
             self._plan.problem(
                 path,

@@ -14,6 +14,7 @@ from sharded_ckpt.adapters.load_plan import is_saved_tensor
 from sharded_ckpt.cli import screen
 from sharded_ckpt.cli.screen import Line, Report
 from sharded_ckpt.formats.foreign import names
+from sharded_ckpt.formats.torch_save.optimizers import by_position
 from sharded_ckpt.loading.aliases import with_aliases
 from sharded_ckpt.loading.opened import OpenCheckpoint, open_in_one_process
 from sharded_ckpt.memory import DTYPE_NAMES
@@ -21,7 +22,7 @@ from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.reporting import Progress
 from sharded_ckpt.state.stored import AnyTensor
-from sharded_ckpt.state.tree import is_branch, node_at, walk
+from sharded_ckpt.state.tree import is_branch, is_optimizer, node_at, walk, with_nodes
 
 _Name = tuple[str, ...]  # as text, since DCP turns a dict's numeric keys into text
 
@@ -63,7 +64,7 @@ def report(path_a: str, path_b: str, entries: Sequence[str], rename: Mapping[str
     first, second = open_in_one_process(path_a, options), open_in_one_process(path_b, options)
     tree_a, tree_b = names.with_prefixes_renamed(first.select(entries), rename), second.select(entries)
     tree_b = with_aliases(tree_b, tree_a) if _is_lightnings(tree_a) != _is_lightnings(tree_b) else tree_b
-    a, b = _leaves(tree_a), _leaves(tree_b)
+    a, b = _leaves(_keyed_like(tree_b, tree_a)), _leaves(_keyed_like(tree_a, tree_b))
     common = [name for name in a if name in b]
     paired = [
         name
@@ -88,6 +89,14 @@ def report(path_a: str, path_b: str, entries: Sequence[str], rename: Mapping[str
         "notes": [*first.per_rank_notes(tree_a), *second.per_rank_notes(tree_b)],
         "largest": largest and {"name": largest["name"], "max_abs_diff": largest["max_abs_diff"]},
     }
+
+
+def _keyed_like(other: Any, tree: Any) -> Any:
+    """Stock keys an optimizer's state by position, and we key it by name."""
+    facing = {
+        path: by_position(each) for path, each in walk(tree, is_optimizer) if names.is_positional(node_at(other, path))
+    }
+    return with_nodes(tree, facing) if facing else tree
 
 
 def _is_lightnings(tree: Mapping[Any, Any]) -> bool:

@@ -109,13 +109,18 @@ class Resume:
         later = as_lazy({key: value for key, value in tree.items() if key in deferred}, self._read_for_hook)
         return {key: later[key] if key in deferred else eager[key] for key in tree}
 
-    def finish(self) -> LoadReport:
-        return self._load.finish(speak=self.rank == 0)
+    @property
+    def is_resized(self) -> bool:
+        return self.checkpoint.source.world_size not in (None, self.world_size)
+
+    def finish(self, notes: Collection[str] = ()) -> LoadReport:
+        """`notes` are the host's own on what could not carry over."""
+        return self._load.finish(speak=self.rank == 0, more_notes=notes)
 
     def _read_for_hook(self, stored: StoredTensor, into: torch.Tensor | None) -> torch.Tensor:
         # A hook may run on some ranks only, so peers take part only where some rank needs them to.
         with saver.reading(self._action, alone(self._given) if self._all_see_all else self._given) as (team, _):
-            plan = LoadPlan({})
+            plan = LoadPlan()
             if into is None:
                 into = plan.fresh(stored)
             else:

@@ -105,11 +105,11 @@ class Load:
             )
         if has_streams and isinstance(source, Supplemented):
             if resized:
-                notes.append("every rank gets rank 0's buffers, loader positions and custom objects")
+                notes.append("every rank gets rank 0's buffers and custom objects")
             if source.ranks_without:
                 notes.append(
-                    f"{name_ranks(source.ranks_without)} did not take part in the save, and get rank 0's buffers, "
-                    "loader positions and custom objects, and new random streams"
+                    f"{name_ranks(source.ranks_without)} did not take part in the save, and get rank 0's buffers and "
+                    "custom objects, and new random streams"
                 )
         return notes
 
@@ -128,14 +128,15 @@ class Load:
             team.caveat = ""
             self._read_early += sum(want.target.nbytes for want in wants)
 
-        return LoadPlan(self._options.rename, read_now)
+        return LoadPlan(self._options, read_now, is_resized=self.checkpoint.source.world_size not in (None, team.size))
 
     def carry_out(self, team: Team, plan: LoadPlan, *, strict: bool, live: bool = True) -> None:
         """Check on all ranks, and only then change anything."""
         while team.decide(False, any):
             Schedule(team, self.checkpoint, self._options, []).run()
         findings = plan.findings
-        findings.borrowed += self._borrowed
+        divided = tuple(f"{name}." for name in findings.divided_again)
+        findings.borrowed = [name for name in findings.borrowed + self._borrowed if not f"{name}.".startswith(divided)]
         self._borrowed = []
         checked = team.decide(findings, lambda each: self._check(each, strict=strict))
         schedule = Schedule(team, self.checkpoint, self._options, plan.wants)
@@ -154,10 +155,10 @@ class Load:
         self._findings.borrowed += checked.borrowed
         self._findings.notes += notes
 
-    def finish(self, *, speak: bool) -> LoadReport:
+    def finish(self, *, speak: bool, more_notes: Collection[str] = ()) -> LoadReport:
         self.checkpoint.release()
         findings, path, saved = self._findings, self.checkpoint.path, self.checkpoint.source.world_size
-        notes = list(findings.notes)
+        notes = [*findings.notes, *more_notes]
         if findings.borrowed:
             notes.insert(
                 0,

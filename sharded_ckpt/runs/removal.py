@@ -31,9 +31,14 @@ def remove_checkpoint(team: Team, path: str, options: Options, host: HostFiles |
     if record is not None:
         delete_below(folder, _stock_files(folder, record, is_the_hosts=host is not None))
     if acts and host is not None:
+        # A rank that watched its hooks write may have seen rank 0's stock files arrive meanwhile.
+        stock_files = {each.name for each in record.stock_files} if record is not None else set()
         names = folder.files_below()
         delete_below(
-            folder, host.written_among(names) if recorded is None else [each for each in recorded if each in names]
+            folder,
+            host.written_among(names)
+            if recorded is None
+            else [each for each in recorded if each in names and each not in stock_files],
         )
     if has_ours or (acts and host is not None):
         delete_withdrawn(folder, team.advance)

@@ -107,6 +107,9 @@ class CapturedState:
     def _add_tensor(self, path: KeyPath, tensor: torch.Tensor) -> None:
         if type(tensor) is LazyTensor:  # a hook kept it from a load, as `Optimizer.load_state_dict` keeps `step`
             tensor = tensor.value()
+        if torch.nn.parameter.is_lazy(tensor):  # of a module that has never run
+            self._add_value(path, tensor)
+            return
         try:
             shards = shards_of(tensor)
         except CheckpointError as error:

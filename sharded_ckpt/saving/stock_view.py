@@ -29,6 +29,9 @@ class StockOptimizer:
         self._param_names = [group.get("param_names") for group in access.groups()]
 
     def shown(self, state: Any) -> Any:
+        if isinstance(state, dict) and "param_groups" not in state and isinstance(state.get("state"), dict):
+            # Fabric's `filter` has left the groups out.
+            return {**state, "state": {self._keys.get(name, name): dict(each) for name, each in state["state"].items()}}
         if not is_optimizer(state) or not self._keys.keys() >= set(parameter_keys(state)):
             return state
         shown = by_position(state, self._keys)

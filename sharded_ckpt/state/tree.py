@@ -17,6 +17,8 @@ from sharded_ckpt.planning.boxes import KeyPath, dotted
 MAX_TREE_DEPTH = 100
 # A rank keeps its own value under this key at any world size, so that no two ranks share a random stream.
 RANDOM_STREAMS = "__random_streams__"
+# A data loader's position. Any rank's is enough to divide the rest of the epoch among other ranks.
+DATA_POSITION = "__data_position__"
 # The key of an optimizer's entry under which a DeepSpeed engine keeps its counters, loss scale and scheduler.
 ENGINE_STATE = "deepspeed"
 

@@ -167,3 +167,30 @@ def test_a_rank_opens_no_other_ranks_files_as_it_saves(tmp_path):
         return [each for each in opens if "-rank-" in each and own not in each]
 
     assert ranks.run(3, job) == [[]] * 3
+
+
+@pytest.mark.parametrize("writes_the_file", [False, True])
+def test_weights_that_a_hook_replaces_or_writes_on_the_main_process_load_on_every_rank(tmp_path, writes_the_file):
+    def save():
+        def hook(models, weights, folder):
+            if dist.get_rank() == 0:
+                weights[0] = {name: each.clone() for name, each in weights[0].items()}
+                if writes_the_file:
+                    save_file(weights.pop(), f"{folder}/model.safetensors")
+
+        (run := run_with("ddp", {})).train(range(3))
+        run.accelerator.register_save_state_pre_hook(hook)
+        run.accelerator.save_state(tmp_path)
+
+    def resume():
+        (run := run_with("ddp", {}, seed=1)).accelerator.load_state(tmp_path)
+        return run.train(range(3, 6))
+
+    ranks.run(2, save)
+    assert ranks.run(2, resume)[1] == LATER_LOSSES
+
+
+def test_diff_pairs_stocks_optimizer_positions_with_our_names(tmp_path):
+    for name, options in (("stock", None), ("ours", {})):
+        ranks.run(1, saved, tmp_path / name, "ddp", options)
+    assert "identical" in cli("diff", tmp_path / "stock", tmp_path / "ours", "--entry", "optimizer").lower()

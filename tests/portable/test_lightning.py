@@ -322,3 +322,20 @@ def test_a_hook_may_copy_the_trainer_in_mid_resume(tmp_path):
 
     fit("single", 3, save=tmp_path / "a.ckpt")
     assert fit("single", 6, path=tmp_path / "a.ckpt", callbacks=[Copies()]) == LATER_LOSSES
+
+
+def test_a_lazy_module_that_never_ran_is_saved_and_resumed(tmp_path):
+    class WithSpare(Task):
+        def __init__(self, seed=0):
+            super().__init__(seed)
+            self.spare = nn.LazyLinear(2)
+
+    def fit(steps, seed, path, plugins):
+        trainer = trainer_for("single", max_steps=steps, plugins=plugins)
+        trainer.fit(task := WithSpare(seed), ckpt_path=path)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return task.losses
+
+    ranks.run(1, lambda: fit(3, 0, None, [ShardedCheckpointIO()]))
+    assert ranks.run(1, lambda: fit(6, 1, tmp_path / "3.ckpt", [ShardedCheckpointIO()])) == [LATER_LOSSES]
+    assert ranks.run(1, fit, 6, 1, tmp_path / "3.ckpt", []) == [LATER_LOSSES]

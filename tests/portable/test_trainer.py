@@ -232,3 +232,62 @@ def test_any_conversion_is_the_hosts_own(tmp_path, operation):
     assert weights_in(tmp_path / "host").keys() != weights.keys()
     assert_identical(weights_in(tmp_path / "checkpoint-3"), weights_in(tmp_path / "host"))
     assert_identical(dict(sharded_ckpt.read(tmp_path / "checkpoint-3")["model"]), weights)
+
+
+def llama(kind=None):
+    torch.manual_seed(0)
+    return (kind or transformers.LlamaForCausalLM)(transformers.LlamaConfig(**SIZES))
+
+
+def test_a_models_own_save_pretrained_gets_real_weights(tmp_path):
+    def job():
+        from safetensors.torch import save_file
+
+        class WithHead(transformers.LlamaForCausalLM):
+            def save_pretrained(self, folder, state_dict=None, **kwargs):
+                save_file({"head": (state_dict or self.state_dict())["lm_head.weight"]}, f"{folder}/head.safetensors")
+                super().save_pretrained(folder, state_dict=state_dict, **kwargs)
+
+        WithHead.__module__ = __name__
+        return train(tmp_path, make_model=lambda: llama(WithHead), max_steps=3, after=final_weights)
+
+    (weights,) = ranks.run(1, job)
+    assert_identical(load_file(tmp_path / "checkpoint-3/head.safetensors"), {"head": weights["lm_head.weight"]})
+
+
+def test_a_learnt_prompt_is_saved_under_zero(tmp_path):
+    def prompted():
+        return peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+    for ours in "01":
+        ranks.run(2, train, tmp_path / ours, "zero2", ours=ours, make_model=prompted, max_steps=3)
+    assert_identical(*(weights_in(tmp_path / f"{ours}/checkpoint-3", "adapter_model.safetensors") for ours in "01"))
+
+
+def test_a_subclass_finds_the_files_that_it_has_just_saved_and_its_own_best_weights(tmp_path):
+    def subclass(base):
+        class Averaging(base):
+            def _save(self, output_dir=None, state_dict=None):
+                super()._save(output_dir, {name: each / 2 for name, each in self.model.state_dict().items()})
+
+            def _save_optimizer_and_scheduler(self, folder):
+                super()._save_optimizer_and_scheduler(folder)
+                assert torch.load(f"{folder}/optimizer.pt")["state"]
+
+            def _save_checkpoint(self, model, trial):
+                super()._save_checkpoint(model, trial)
+                assert (tmp_path / f"checkpoint-{self.state.global_step}/trainer_state.json").exists()
+
+        return Averaging
+
+    best = {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "earliness",
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+    }
+    (weights,) = ranks.run(
+        1, train, tmp_path, ours="async_save=true", subclass=subclass, make_model=llama, after=final_weights, **best
+    )
+    assert_identical(dict(sorted(weights.items())), dict(sorted(weights_in(tmp_path / "checkpoint-3").items())))
+    sharded_ckpt.verify(tmp_path / "checkpoint-3")

@@ -21,7 +21,7 @@ from sharded_ckpt.memory import bytes_of, dtype_named
 from sharded_ckpt.planning.boxes import Box, KeyPath, Shape, dotted, row_major_strides
 from sharded_ckpt.state.identities import IDENTITIES, restore_identities
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import RANDOM_STREAMS, SPECIAL_CONTAINERS, like, node_at
+from sharded_ckpt.state.tree import DATA_POSITION, RANDOM_STREAMS, SPECIAL_CONTAINERS, like, node_at
 from sharded_ckpt.storage.base import Folder
 
 
@@ -229,7 +229,7 @@ class TreeBuilder:
             return self._tensor(number, version, borrowed=borrowed)
         if entry.kind in ("union", "module"):
             return self._union(entry)
-        if borrowed and path[-1] not in (RANDOM_STREAMS, IDENTITIES):
+        if borrowed and path[-1] not in (RANDOM_STREAMS, IDENTITIES) and DATA_POSITION not in path:
             self._view.borrowed.append(dotted(path))
         if path in self._unpickled:
             return self._unpickled[path]
@@ -262,6 +262,7 @@ class TreeBuilder:
             for each in listed:
                 if (metadata := self._value(entry.path, each.value)) is not None:
                     vars(weights).setdefault("_metadata", OrderedDict()).update(metadata)
+        vars(weights).setdefault("_metadata", None)
         return weights
 
     def _tensor(self, number: int, version: int, *, borrowed: bool) -> StoredTensor:

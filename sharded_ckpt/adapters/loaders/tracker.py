@@ -1,0 +1,349 @@
+"""Follows one loader through its epochs, and starts its next pass at a saved position."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+from sharded_ckpt.adapters.loaders import indexed, stream_pass, under_way
+from sharded_ckpt.adapters.loaders.kinds import is_torchdatas, iterates_as_stock
+from sharded_ckpt.adapters.loaders.passes import CountedBatches, PassRecord
+from sharded_ckpt.adapters.loaders.position import Leg, Position, States, cannot_resume
+from sharded_ckpt.adapters.loaders.sampler_state import (
+    Generators,
+    global_streams_kept,
+    integers_of,
+    is_epoch,
+    is_seed,
+    set_integers,
+)
+from sharded_ckpt.adapters.loaders.samplers import SamplerStack, has_own_state, length_of
+from sharded_ckpt.adapters.loaders.streams import StreamView, is_datasets_stream
+from sharded_ckpt.ranks.assembly import global_rank
+from sharded_ckpt.state.tree import map_tree
+
+
+class Mark(NamedTuple):
+    """A moment in a loader's life. It is cheap to take, and gives a position later."""
+
+    record: PassRecord | None
+    batches: int
+
+
+class LoaderTracker:
+    def __init__(self, loader: Any) -> None:
+        # A cycle would keep a loader's persistent workers alive until the next garbage collection.
+        self._loader = weakref.ref(loader) if isinstance(loader, DataLoader) else lambda: loader
+        # What a host knows better:
+        self.readers: int | None = None  # how many ranks get different data
+        self.lookahead = 0  # how many batches it may have taken and not yet trained on
+        self.unsharded: tuple[Any, int, int] | None = None  # see `StreamView`
+        self.on_passes_restored: Callable[[int], None] = lambda passes: None
+        self.heartbeat: Callable[[bool], object] | None = None  # told while a stream is skipped, and when that is done
+        self._pending: Position | None = None
+        self._must_skip = self._was_divided_again = self._was_met_late = self._is_stream_waiting = False
+        self._passes = self._batches_to_skip = 0
+        self._record: PassRecord | None = None
+        self._newest_indices: PassRecord | None = None
+        self._first_integers = integers_of(self._holders(self.view()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of a loader starts untracked
+
+    @property
+    def loader(self) -> Any:
+        return self._loader()
+
+    def view(self) -> SamplerStack | StreamView:
+        loader = self.loader
+        readers = self.readers or (dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1)
+        is_indexed = iterates_as_stock(loader) and not isinstance(loader.dataset, IterableDataset)
+        return SamplerStack(loader, readers) if is_indexed else StreamView(loader, readers, self.unsharded)
+
+    def mark(self) -> Mark:
+        return Mark(self._record, 0 if self._record is None else self._record.count)
+
+    def mark_after(self, batches: int) -> Mark:
+        """Once the present pass had given this many."""
+        record = self._record
+        return Mark(record, 0 if record is None else min(record.start.batches + batches, record.count))
+
+    def position(self, mark: Mark | None = None) -> Position:
+        """By default, just after the last batch that the loader gave."""
+        record, batches = mark or self.mark()
+        if self._pending is not None or record is None or (mark is None and record.finished):
+            return self.position_between_epochs() if self._pending is None else self._pending
+        position = record.position(batches)
+        if record.needs_own_state and position.own_state is None:
+            if record is self._record and batches == record.count:
+                position.own_state = self.loader.state_dict()
+            elif isinstance(self.view(), SamplerStack):
+                position.obstacle = "its loader had gone beyond the last batch that was trained on"
+        position.generators = Generators(self._holders(self.view())).own_states()
+        return position
+
+    def position_between_epochs(self) -> Position:
+        if self._pending is not None and not self._pending.in_epoch:
+            return self._pending
+        view = self.view()
+        position = self._new_position(view)
+        position.in_epoch, position.generators = False, Generators(self._holders(view)).own_states()
+        if self._record is not None and self._record.needs_own_state and not is_datasets_stream(view.dataset):
+            kept = self._record.own_states
+            position.own_state = kept[-1][1] if kept else self.loader.state_dict()
+        return position
+
+    def position_at_start(self) -> Position:
+        """For a rank that makes an iterator but never reads it. Like any resumed pass, that then draws no seed."""
+        return self._new_position(self.view())
+
+    def position_of_format_1(self, own_state: Any, shuffle: bytes | None, *, in_epoch: bool) -> Position:
+        """All that was stored then is a stateful loader's own state, and the generator of the epoch's shuffle."""
+        position = self._new_position(view := self.view())
+        names = [name for name in Generators(view.layers).own_states() if name.endswith("Sampler.generator")]
+        position.generators = dict.fromkeys(names if shuffle is not None else (), shuffle)
+        if isinstance(view, SamplerStack) and view.next_order().source == "shuffle" and shuffle is not None:
+            position.draws = {"first": position.generators or {"torch": shuffle}}
+        else:
+            position.draws = {"sampler": position.generators}
+        position.in_epoch, position.own_state, position.counters, position.passes = in_epoch, own_state, {}, 1
+        return position
+
+    def check(self, saved: Position) -> None:
+        """Raise if the epoch cannot go on under this loader. Nothing is changed."""
+        view = self.view()
+        if not saved.in_epoch or self._is_cut(view, saved):
+            return
+        if saved.obstacle:
+            raise cannot_resume(saved.obstacle)
+        if isinstance(view, SamplerStack):
+            indexed.require_divisible(view, saved)
+        else:
+            view.require_divisible(saved)
+
+    def batches_left(self, saved: Position) -> int | None:
+        view = self.view()
+        if not saved.in_epoch or self._is_cut(view, saved):
+            return length_of(self.loader)
+        return indexed.batches_left(view, saved) if isinstance(view, SamplerStack) else view.batches_left(saved)
+
+    def restore_epoch(self, saved: Position) -> None:
+        """Only the counters that say which epoch it is. The next pass starts at its beginning."""
+        view = self.view()
+        self._pending, self._record, self._passes = None, None, saved.passes
+        self.on_passes_restored(saved.passes)
+        self._was_divided_again = saved.was_divided_again or saved.division != view.division
+        epochs = {name: value for name, value in saved.counters.items() if is_epoch(name) or "initial_seed" in name}
+        set_integers(self._holders(view), epochs)
+
+    def resume(self, saved: Position, *, must_skip: bool = False) -> None:
+        """Start the next pass at a position that `check` has accepted."""
+        view = self.view()
+        self.restore_epoch(saved)
+        if saved.in_epoch and self._is_cut(view, saved):
+            return
+        is_own = saved.division == view.division and saved.rank == global_rank()
+        if saved.division != view.division:
+            counters = {name: value for name, value in saved.counters.items() if is_epoch(name) or is_seed(name)}
+            saved = msgspec.structs.replace(saved, counters=counters, fetched_ahead=None)
+        if saved.was_met_late and saved.rank == global_rank():
+            now = integers_of(view.layers)
+            counters = {name: value for name, value in saved.settings.items() if now.get(name) == 0}
+            saved = msgspec.structs.replace(saved, counters=counters | saved.counters)
+        if not saved.in_epoch:
+            set_integers(view.layers, {name: each for name, each in saved.counters.items() if not is_seed(name)})
+            if not is_own:
+                shared = {} if view.division.split == "unknown" else saved.generators
+                saved = msgspec.structs.replace(saved, own_state=None, generators=shared)
+            Generators(self._holders(view)).set(saved.generators)
+        self._pending, self._must_skip = saved, must_skip
+        self._drop_iterator()
+
+    def skip(self, batches: int) -> bool:
+        """Have the next pass leave out this many more. False if it is a stream's, and the caller has to."""
+        saved = self._pending
+        if saved is not None and saved.in_epoch:
+            self._pending = msgspec.structs.replace(saved.with_batches(saved.batches + batches), own_state=None)
+            return True
+        if isinstance(self.view(), StreamView):
+            return False
+        self._batches_to_skip = batches
+        self._drop_iterator()
+        return True
+
+    def adopt_pass_under_way(self) -> bool:
+        """For a loader that was not tracked as its epoch began. False if nothing is iterating over it."""
+        self._was_met_late = True
+        if (iterator := under_way.iterator_of(self.loader)) is None:
+            return False
+        view = self.view()
+        record = self._record = PassRecord(self._new_position(view))
+        record.count, self._passes = iterator._num_yielded, 1
+        under_way.keep_count(iterator, record)
+        if isinstance(view, SamplerStack):
+            under_way.learn_order(iterator, record, view)
+        record.needs_own_state |= self._needs_own_state(view)
+        return True
+
+    def iterate(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """In place of the loader's `__iter__`, which is `start`."""
+        view = self.view()
+        saved = self._position_to_start_at(view)
+        if isinstance(view, SamplerStack):
+            record, inner = self._start_indexed(view, saved, start)
+        else:
+            record, inner = self._new_record(view, saved), iter(())
+            if saved is None:
+                with Generators(view.layers).watched(record.start.draws.setdefault("loader", {})):
+                    inner = start()
+        self._record, self._pending, self._newest_indices, self._batches_to_skip = record, None, None, 0
+        record.start.passes, self._passes = self._passes, self._passes + 1
+        record.expect(self.lookahead)
+        batches = CountedBatches(self.loader, record, inner, None if saved is None else saved.fetched_ahead)
+        if isinstance(view, StreamView) and saved is not None:
+            self._is_stream_waiting = True
+            batches.before_first = functools.partial(self._resume_stream, view, record, saved, start)
+            return batches
+        if loaded := getattr(inner, "_num_yielded", 0):  # torchdata has skipped these by its own state
+            record.start, record.count, record.skipped = record.start.with_batches(loaded), loaded, 0
+        record.needs_own_state |= self._needs_own_state(view)
+        record.keep_own_state(self.loader)
+        if isinstance(view, StreamView):
+            batches.before_first = functools.partial(stream_pass.begin, view, record, inner)
+        return batches
+
+    def _start_indexed(
+        self, view: SamplerStack, saved: Position | None, start: Callable[[], Iterator[Any]]
+    ) -> tuple[PassRecord, Iterator[Any]]:
+        generators, drawn = Generators(self._holders(view)), States()
+        if saved is None:
+            with generators.watched(drawn):
+                inner = start()
+        else:
+            if is_torchdatas(self.loader):
+                self.loader.next_iter_state = saved.own_state  # and not what a host or the script has loaded as well
+            with global_streams_kept():
+                generators.set(drawn := saved.draws.get("loader", {}))
+                inner = start()
+        record = self._newest_indices or self._new_record(view, None)
+        if self._newest_indices is None:  # its workers were at work before the loader was tracked
+            under_way.learn_order(inner, record, view)
+        record.start.draws["loader"] = drawn
+        return record, inner
+
+    def index_batches(self) -> Iterator[Any]:
+        """A loader may ask for these several times as a pass begins, and uses the last."""
+        view, saved = self.view(), self._pending if self._pending is not None and self._pending.in_epoch else None
+        assert isinstance(view, SamplerStack)
+        record = self._newest_indices = self._new_record(view, saved)
+        batches = indexed.IndexBatches(view, record, saved)
+        if has_own_state(batches.inner):
+            batches.__class__ = indexed.StatefulIndexBatches
+        return batches
+
+    def own_state(self, stock: Callable[[], Any]) -> Any:
+        """In place of torchdata's `state_dict`, from which stock must be able to resume."""
+        if self._pending is not None or self._is_stream_waiting:
+            with global_streams_kept():  # it makes an iterator, which we will not use
+                return stock()
+        skipped = 0 if self._record is None else self._record.skipped  # it did not see these batches
+        counts = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step")
+        return (
+            map_tree(stock(), lambda path, leaf: leaf + skipped if path[-1] in counts else leaf) if skipped else stock()
+        )
+
+    def _position_to_start_at(self, view: SamplerStack | StreamView) -> Position | None:
+        saved, loader, holders = self._pending, self.loader, self._holders(view)
+        old = getattr(loader, "_iterator", None) if isinstance(view, SamplerStack) else None
+        if old is not None:
+            old._index_sampler = loader._index_sampler
+            # Asking torchdata for its state makes the iterator early, and Accelerate then changes the samplers.
+            unstarted = getattr(old._sampler_iter, "inner", old._sampler_iter)
+            if inspect.isgenerator(unstarted) and inspect.getgeneratorstate(unstarted) == inspect.GEN_CREATED:
+                old._sampler_iter = iter(old._index_sampler)
+        if saved is None:
+            return None
+        self._drop_iterator()
+        now = integers_of(holders)
+        if saved.in_epoch and not any(
+            now.get(name, 0) > each for name, each in saved.counters.items() if is_epoch(name)
+        ):
+            return saved
+        # The epoch had ended, or the script has gone on to the next.
+        self._pending = None
+        is_persistent, own_state = (
+            getattr(loader, "persistent_workers", False),
+            None if saved.in_epoch else saved.own_state,
+        )
+        if iterates_as_stock(loader) and (is_persistent or own_state is not None) and saved.passes:
+            # This gives datasets their state, and starts workers that the saved run had started long before.
+            with global_streams_kept():
+                if own_state is not None:
+                    loader.load_state_dict(own_state)
+                iterator = loader._get_iterator()
+            loader._iterator = iterator if is_persistent else None
+            Generators(holders).set(saved.generators)
+        elif saved.in_epoch:
+            Generators(holders).set(saved.generators)
+        return None
+
+    def _resume_stream(self, view: StreamView, record: PassRecord, saved: Position, start: Any) -> Iterator[Any]:
+        self._is_stream_waiting = False
+        self._drop_iterator()
+        heartbeat, self.heartbeat = self.heartbeat or bool, None
+        try:
+            batches = stream_pass.resume(view, record, saved, start, must_skip=self._must_skip, heartbeat=heartbeat)
+        finally:
+            heartbeat(True)
+        record.keep_own_state(self.loader)
+        return batches
+
+    def _new_position(self, view: SamplerStack | StreamView) -> Position:
+        integers, legs = integers_of(self._holders(view)), [Leg(view.division, 0)]
+        position = Position(global_rank(), view.part, legs, view.samples_per_step, length_of(self.loader))
+        position.was_divided_again, position.passes = self._was_divided_again, self._passes
+        position.was_met_late = self._was_met_late
+        # A DistributedSampler's seed is in the order, and the script's own choice holds for later epochs.
+        integers.pop("DistributedSampler.seed", None)
+        position.counters = {
+            name: value
+            for name, value in integers.items()
+            if is_epoch(name) or is_seed(name) or value != self._first_integers.get(name, value)
+        }
+        position.settings = {} if isinstance(view, StreamView) else integers_of(view.own_layers)
+        position.order = view.next_order() if isinstance(view, StreamView) else None
+        if getattr(self.loader, "num_workers", 0) > 1 and not getattr(self.loader, "in_order", True):
+            position.obstacle = "with in_order=False, which samples were trained on is not known"
+        return position
+
+    def _new_record(self, view: SamplerStack | StreamView, saved: Position | None) -> PassRecord:
+        start = self._new_position(view).with_batches(self._batches_to_skip)
+        if saved is not None:
+            start.legs, start.order, start.draws = saved.legs_under(view.division), saved.order, dict(saved.draws)
+            start.settings |= {name: each for name, each in saved.settings.items() if name.endswith(".batch_size")}
+            start.counters, start.checks = saved.counters, saved.checks if start.legs is saved.legs else {}
+        return PassRecord(start)
+
+    def _needs_own_state(self, view: SamplerStack | StreamView) -> bool:
+        if not is_torchdatas(self.loader):
+            return False
+        if isinstance(view, StreamView):
+            return stream_pass.keeps_its_place(view)
+        return any(map(has_own_state, (view.dataset, *view.own_layers)))
+
+    def _holders(self, view: SamplerStack | StreamView) -> list[Any]:
+        return view.layers if isinstance(view, StreamView) else [*view.layers, self.loader]
+
+    def _is_cut(self, view: SamplerStack | StreamView, saved: Position) -> bool:
+        return isinstance(view, SamplerStack) and indexed.is_cut_by_the_script(view, saved)
+
+    def _drop_iterator(self) -> None:
+        if is_torchdatas(self.loader):
+            vars(self.loader).update(_initial_iter_for_state_dict=False, next_iter_state=None)
+        if iterates_as_stock(self.loader):
+            self.loader._iterator = None
