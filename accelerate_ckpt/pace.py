@@ -78,11 +78,7 @@ class Pace:
         if self._keeps_batch and state is stored and more != 1:
             self._paced.append((prepared, steps))
         shorter = self._accumulation / accelerator.gradient_accumulation_steps
-        if (
-            shape
-            and not is_per_process
-            and rescaled(live, stored, [shorter], shape).get("last_epoch") != stored.get("last_epoch")
-        ):
+        if shape and not is_per_process and rescaled(live, stored, [shorter], shape) is not stored:
             raise cannot_keep(
                 self._batch_before, "the schedule's length was worked out from the script's own accumulation"
             )

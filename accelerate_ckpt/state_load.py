@@ -72,12 +72,13 @@ class StateLoad:
         """A hook that takes over a model's saving may write the file that stock would load. Returns those models."""
         loaded = []
         for index, key in enumerate(models if self._from_accelerate else ()):
-            for pattern in () if key in self._tree else (SAFETENSORS_MODEL, PICKLED_MODEL):
+            for pattern in () if key in self.resume.checkpoint.source.entries() else (SAFETENSORS_MODEL, PICKLED_MODEL):
                 with suppress(CheckpointNotFoundError):
                     file = Resume(f"{self._path}/{pattern.format(numbered('', index))}", self._host.given, ["model"])
                     file.restore(LiveState({"model": self._state[key]}), file.tree, strict=strict)
                     file.finish()
                     loaded.append(key)
+                    self._tree.pop(key, None)  # some ranks have its buffers
                     break
         return loaded
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from lightning_ckpt import epoch_metrics
-from lightning_ckpt.train_loaders import loaders_of
+from lightning_ckpt.train_loaders import LoadersAt, loaders_of
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, warn
 from sharded_ckpt.integration.data import DATA_POSITION, Position, shape_of
 from sharded_ckpt.integration.state import GlobalStreams, is_random_state
@@ -27,6 +27,7 @@ class FitProgress(msgspec.Struct):
     batch_end_is_due: bool  # validation and the like come after a batch's checkpoint
     positions: list[dict[str, Any]]
     cycled: list[bool]
+    prefetch_streams: dict[str, Any]
     last_reload: float
     saved_by: list[str]  # the callbacks that have saved at this step
     schedules: list[Any]
@@ -65,35 +66,36 @@ def _progress_of(trainer: Any, batch_end_is_due: bool) -> FitProgress:
     has_limit = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
     was_stopped = epochs.started <= epochs.processed and has_limit and batches.processed > 0 and not is_at_end
     in_epoch = was_stopped or (epochs.started > epochs.processed and not is_at_end)
-    trained, cycled = batches.processed, list[bool]()
     if not in_epoch:
-        positions = [each.position_between_epochs() for each in loaders.trackers]
+        at = LoadersAt(batches.processed, [each.position_between_epochs() for each in loaders.trackers], [], {})
     elif strategy._takes_batches_itself:
-        _, positions, cycled = loaders.after(None)
+        at = loaders.after(None)._replace(batches=batches.processed)
     else:
         # Gradients are not saved, so the batches since the last step have to be trained on again.
-        unapplied = 0 if any(loaders.has_own_place) else getattr(strategy.model, "micro_steps", trained) % accumulation
-        trained, positions, cycled = loaders.after(max(0, trained - unapplied))
+        unapplied = getattr(strategy.model, "micro_steps", batches.processed) % accumulation
+        at = loaders.after(batches.processed if any(loaders.has_own_place) else max(0, batches.processed - unapplied))
     if strategy._frozen_parts is not None and trainer.state.fn == "fit" and trainer.state.status == "running":
         strategy._frozen_parts.update(loop.val_loop._module_mode.mode if trainer.validating else {})
     waiting = {} if strategy._fit_resume is None else strategy._fit_resume.totals_not_yet_logged
+    has_totals = epochs.started > epochs.processed or was_stopped
     return FitProgress(
-        counters_of(fit_loop),
-        accumulation,
-        loaders.samples_per_step * accumulation,
-        None if fit_loop.max_batches == float("inf") else int(fit_loop.max_batches),
-        trained,
-        in_epoch,
-        was_stopped,
-        batch_end_is_due,
-        [each.stored() for each in positions],
-        cycled,
-        float(fit_loop._last_train_dl_reload_epoch),
-        [each.state_key for each in trainer.checkpoint_callbacks if _has_saved(each, trainer)],
-        [shape_of(each.scheduler) for each in trainer.lr_scheduler_configs],
-        {} if strategy._frozen_parts is None else strategy._frozen_parts.changes,
-        epoch_metrics.latest_values(trainer),
-        waiting | epoch_metrics.running_totals(trainer) if epochs.started > epochs.processed or was_stopped else {},
+        counters=counters_of(fit_loop),
+        accumulation=accumulation,
+        global_batch=loaders.samples_per_step * accumulation,
+        batches_per_epoch=None if fit_loop.max_batches == float("inf") else int(fit_loop.max_batches),
+        batches=at.batches,
+        in_epoch=in_epoch,
+        was_stopped=was_stopped,
+        batch_end_is_due=batch_end_is_due,
+        positions=[each.stored() for each in at.positions],
+        cycled=at.cycled,
+        prefetch_streams=at.prefetch_streams,
+        last_reload=float(fit_loop._last_train_dl_reload_epoch),
+        saved_by=[each.state_key for each in trainer.checkpoint_callbacks if _has_saved(each, trainer)],
+        schedules=[shape_of(each.scheduler) for each in trainer.lr_scheduler_configs],
+        unfrozen={} if strategy._frozen_parts is None else strategy._frozen_parts.changes,
+        metrics=epoch_metrics.latest_values(trainer),
+        totals=waiting | epoch_metrics.running_totals(trainer) if has_totals else {},
     )
 
 

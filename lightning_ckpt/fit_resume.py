@@ -143,9 +143,8 @@ class FitResume:
         if not self.is_in_epoch or self._has_batches_left:
             # The first epoch's iterator is made as training is set up, which was before the save.
             with global_streams_kept() if not (self.is_in_epoch or self._trainer.current_epoch) else nullcontext():
-                iter(fetcher)
-            assert self._loaders is not None
-            self._loaders.restore_cycles(self.saved)
+                assert self._loaders is not None
+                self._loaders.start(fetcher)
         stock(loop, fetcher)
         fit_loop._restarting = loop._restarting = loop.val_loop._restarting = False
         if self.is_in_epoch and self._batch_end_is_due:

@@ -7,13 +7,15 @@ from lightning_ckpt.fit_progress import FitProgress
 from lightning_ckpt.train_loaders import TrainLoaders
 from sharded_ckpt import CheckpointMismatchError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, warn
-from sharded_ckpt.integration.data import Position, cannot_resume, has_own_state, length_of, require_elastic
+from sharded_ckpt.integration.data import Generators, Position, cannot_resume, has_own_state, length_of, require_elastic
 
 
 class LoaderResume:
     def __init__(self, fit_loop: Any, loaders: TrainLoaders, host: HostCheckpoints, *, is_branch: bool) -> None:
         self._fit_loop, self._loaders, self._host, self._is_branch = fit_loop, loaders, host, is_branch
         self._is_wanted = host.options.resume_data
+        self._gone_to: FitProgress | None = None
+        self._is_own = False  # the position, and not rank 0's
         stateful = [number for number, each in enumerate(loaders.trackers) if has_own_state(each.loader)]
         states, fit_loop._combined_loader_states_to_load = fit_loop._combined_loader_states_to_load, []
         if states and len(states) != len(stateful) and fit_loop.restarting and self._is_wanted:
@@ -47,15 +49,19 @@ class LoaderResume:
         for tracker, position, is_own in zip(trackers, positions, self._loaders.has_own_place, strict=False):
             if not is_own and (saved.in_epoch or not self._is_branch):
                 tracker.resume(position)
+        self._gone_to = saved
+        self._is_own = all(each.rank == self._fit_loop.trainer.global_rank for each in positions)
         return self._batches_done(saved, positions)
 
-    def restore_cycles(self, saved: FitProgress | None) -> None:
-        """An epoch of loaders with no length ends once each has run out."""
-        iterator = self._fit_loop._combined_loader._iterator
-        if saved is not None and self._is_wanted and len(saved.cycled) == len(getattr(iterator, "_consumed", ())):
-            iterator._consumed = [
-                any(each) for each in zip(saved.cycled, getattr(iterator, "_consumed", ()), strict=True)
-            ]
+    def start(self, fetcher: Any) -> None:
+        saved = self._gone_to
+        # Where it knows no length, Lightning had fetched the next batch before it trained on the last.
+        with Generators().replayed({} if saved is None or not self._is_own else saved.prefetch_streams):
+            iter(fetcher)
+        # An epoch of such loaders ends once each has run out.
+        has_run_out = getattr(self._fit_loop._combined_loader._iterator, "_consumed", [])
+        if saved is not None and len(saved.cycled) == len(has_run_out):
+            has_run_out[:] = map(any, zip(saved.cycled, has_run_out, strict=True))
 
     def _fault_in(self, positions: list[Position]) -> str:
         trackers = self._loaders.trackers
@@ -82,7 +88,7 @@ class LoaderResume:
         if not saved.in_epoch:
             return same_steps if per_epoch == math.inf else int(per_epoch)
         pairs = list(zip(trackers, positions, strict=True))
-        if all(each.view().division == position.division for each, position in pairs):
+        if all((each.view().division, length_of(each.loader)) == (at.division, at.length) for each, at in pairs):
             return saved.batches
         # The longest loader ends the epoch, or the shortest.
         is_shortest = self._fit_loop._combined_loader._mode == "min_size"

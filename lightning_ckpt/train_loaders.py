@@ -4,10 +4,20 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 from lightning_ckpt.shared_strategy import Checkpointing
-from sharded_ckpt.integration.data import LoaderTracker, Mark, Position, is_loader, keeps_its_own_place, track
+from sharded_ckpt.integration.data import (
+    Generators,
+    LoaderTracker,
+    Mark,
+    Position,
+    is_loader,
+    keeps_its_own_place,
+    length_of,
+    track,
+)
 from sharded_ckpt.integration.patching import shadowed
 
 _ATTRIBUTE = "_sharded_ckpt"
@@ -16,6 +26,20 @@ _ATTRIBUTE = "_sharded_ckpt"
 def loaders_of(combined: Any) -> "TrainLoaders | None":
     found: TrainLoaders | None = getattr(combined, _ATTRIBUTE, None)
     return found
+
+
+class _Fetch(NamedTuple):
+    number: int  # of batches of the epoch that had been fetched
+    marks: list[Mark]
+    cycled: list[bool]
+    drawn: dict[str, Any]  # the global streams that it drew from, as they were before
+
+
+class LoadersAt(NamedTuple):
+    batches: int
+    positions: list[Position]
+    cycled: list[bool]  # which loaders have run out and started again
+    prefetch_streams: dict[str, Any]  # under which the next batch was fetched, if it has been
 
 
 class TrainLoaders:
@@ -34,7 +58,8 @@ class TrainLoaders:
         ]
         for tracker in self.trackers:
             tracker.readers = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
-        self._marks: deque[tuple[int, list[Mark], list[bool]]] = deque()
+        self._marks: deque[_Fetch] = deque()
+        self._is_prefetched = any(length_of(each) is None for each in combined.flattened)
         setattr(combined, _ATTRIBUTE, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,26 +82,30 @@ class TrainLoaders:
         with shadowed(combined, _flattened=stand_ins):
             result = stock(combined)
         self._marks = deque(maxlen=lookahead + 1)
-        self.note(combined, self._batch_progress.current.ready)
+        self._note(combined, self._batch_progress.current.ready, {})
         return result
 
-    def note(self, combined: Any, number: int | None = None) -> None:
-        """Call after each batch is fetched."""
+    def fetch(self, stock: Callable[[Any], Any], combined: Any) -> Any:
+        drawn: dict[str, Any] = {}
+        with Generators().watched(drawn) if self._is_prefetched else nullcontext():
+            batch = stock(combined)
+        self._note(combined, self._marks[-1].number + 1, drawn)
+        return batch
+
+    def _note(self, combined: Any, number: int, drawn: dict[str, Any]) -> None:
         cycled = list(getattr(combined._iterator, "_consumed", ()))
-        marks = [each.mark() for each in self.trackers]
-        self._marks.append((self._marks[-1][0] + 1 if number is None else number, marks, cycled))
+        self._marks.append(_Fetch(number, [each.mark() for each in self.trackers], cycled, drawn))
 
-    def after(self, batches: int | None) -> tuple[int, list[Position], list[bool]]:
-        """The positions after that many of the epoch's batches, or as near as is known; by default, after the last.
-
-        With them come that number, and which loaders have already run out and started again.
-        """
+    def after(self, batches: int | None) -> LoadersAt:
+        """After that many of the epoch's batches, or as near as is known. By default, after the last."""
         if not self._marks:
-            return batches or 0, [each.position() for each in self.trackers], []
-        number, marks, cycled = min(
-            self._marks, key=lambda each: -each[0] if batches is None else abs(each[0] - batches)
-        )
-        return number, [each.position(mark) for each, mark in zip(self.trackers, marks, strict=True)], cycled
+            return LoadersAt(batches or 0, [each.position() for each in self.trackers], [], {})
+        found = self._marks[-1] if batches is None else min(self._marks, key=lambda each: abs(each.number - batches))
+        positions = [each.position(mark) for each, mark in zip(self.trackers, found.marks, strict=True)]
+        for each in positions:
+            each.fetched_ahead = None  # it is replayed for all of them together, since one may start again in it
+        drawn = next((each.drawn for each in self._marks if each.number == found.number + 1), {})
+        return LoadersAt(found.number, positions, found.cycled, drawn)
 
 
 class _Iterable:
@@ -97,10 +126,7 @@ def start(stock: Callable[[Any], Any], combined: Any) -> Any:
 
 
 def fetch(stock: Callable[[Any], Any], combined: Any) -> Any:
-    batch = stock(combined)
-    if (loaders := loaders_of(combined)) is not None:
-        loaders.note(combined)
-    return batch
+    return stock(combined) if (loaders := loaders_of(combined)) is None else loaders.fetch(stock, combined)
 
 
 def track_fabrics(stock: Callable[..., Any], fabric: Any, *args: Any, **kwargs: Any) -> Any:

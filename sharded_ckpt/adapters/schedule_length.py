@@ -34,7 +34,8 @@ def rescaled(live: Any, stored: Any, ratios: Collection[float], shape: Shape | N
     if "_schedulers" in stored and len(stored["_schedulers"]) == len(getattr(live, "_schedulers", ())):
         return _rescaled_stages(live, stored, ratios)
     if _factor_of(live) is not None and "_last_lr" in stored:
-        return _at_count(stored, _matching_count(live, stored, ratios, shape or []))
+        count = _matching_count(live, stored, ratios, shape or [])
+        return stored if count == stored["last_epoch"] else _at_count(stored, count)
     for name in _LENGTHS:
         if (ratio := _ratio_among(ratios, getattr(live, name, None), stored.get(name))) != 1:
             state = stored | {each: getattr(live, each) for each in _WITH_LENGTH if each in stored}

@@ -23,11 +23,11 @@ def joined(by_rank):
 
 @pytest.mark.parametrize("host", ACCUMULATING)
 def test_the_steps_are_those_of_the_uninterrupted_run_at_any_size(tmp_path, host):
-    leg = Leg(str(tmp_path), batch_size=2, accumulation=3, options=KEEP)
+    leg = Leg(str(tmp_path), batch_size=2, accumulation=3, length=72, options=KEEP)
     whole = joined(ranks.run(2, HOSTS[host], replace(leg, saves_all=True)))
     grown = joined(ranks.run(3, HOSTS[host], replace(leg, resume=1, steps=2)))
     shrunk = joined(ranks.run(1, HOSTS[host], replace(leg, resume=3)))
-    assert (len(whole), grown + shrunk[:1]) == (8, whole[1:4])
+    assert (len(whole), grown + shrunk[:1]) == (12, whole[1:4])
     # One process may shuffle a later epoch in another way.
     assert [(*each[:2], len(each[2]), each[3]) for each in shrunk] == [(*each[:2], 12, each[3]) for each in whole[3:]]
 

@@ -125,7 +125,7 @@ CASES = {
     ),
     "a schedule of accumulation": ({}, {}, lambda: [stock.GradientAccumulationScheduler({1: 2})]),
     "reloaded loaders": ({}, {"reload_dataloaders_every_n_epochs": 2}, list),
-    "a list": ({"loaders": lambda: list(torch.arange(8).view(4, 2))}, {}, list),
+    "no DataLoader": ({"loaders": lambda: torch.arange(8).view(4, 2)}, {}, list),
     "loaders that cycle": ({"loaders": several("max_size_cycle")}, {"max_epochs": 2}, list),
     "streams that cycle": ({"loaders": several("max_size_cycle", unsized=True)}, {"max_epochs": 2}, list),
     "loaders that run out": ({"loaders": several("max_size")}, {"max_epochs": 2}, list),
@@ -159,11 +159,11 @@ def test_a_run_that_a_limit_stopped_goes_on_in_the_same_epoch_unless_its_data_is
         fit(resumed := Events("rising_epoch"), tmp_path / "a.ckpt", **settings)
         assert batches_in(resumed) == batches_in(whole)[6:]
         with our_warnings() as said:
-            fit(other := Events("rising_epoch", lambda: DataLoader(range(4), 2)), tmp_path / "a.ckpt", **settings)
+            fit(other := Events("rising_epoch", lambda: DataLoader(range(2), 2)), tmp_path / "a.ckpt", **settings)
         return [each[1:4] for each in batches_in(other)], said
 
     ((batches, said),) = ranks.run(1, job)
-    assert batches == [(2, 6, [0, 1]), (2, 7, [2, 3])]
+    assert batches == [(2, 6, [0, 1])]
     assert ["the data has changed" in each for each in said] == [True]
 
 

@@ -332,6 +332,8 @@ def test_a_lazy_module_that_never_ran_is_saved_and_resumed(tmp_path):
 
     def fit(steps, seed, path, plugins):
         trainer = trainer_for("single", max_steps=steps, plugins=plugins)
+        if not plugins:
+            os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # as stock needs for its own file
         trainer.fit(task := WithSpare(seed), ckpt_path=path)
         trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
         return task.losses

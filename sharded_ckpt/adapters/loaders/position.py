@@ -39,7 +39,7 @@ class Order(msgspec.Struct):
     made_by: str
     length: int | None
     dataset_length: int | None
-    state: bytes = b""  # the generator of a `shuffle`, or a `list` in MessagePack
+    state: bytes | None = None  # the generator of a `shuffle`, or a `list` in MessagePack
     replacement: bool = False
     seed: int | None = None  # of a DistributedSampler's permutation on top
 

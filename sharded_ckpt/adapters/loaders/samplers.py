@@ -100,10 +100,10 @@ class SamplerStack:
         items: Iterable[Any] = range(order.length or 0) if order.source == "range" else self.source
         own = self.source.generator if self._source_kind == "shuffle" else None
         if order.source == "shuffle":
-            generator = (own or torch.Generator()).set_state(tensor_of(order.state))
+            generator = (own or torch.Generator()).set_state(tensor_of(order.state or b""))
             items = RandomSampler(range(order.dataset_length or 0), order.replacement, order.length, generator)
         elif order.source == "list":
-            items = msgspec.msgpack.decode(order.state)
+            items = msgspec.msgpack.decode(order.state or b"")
         if order.seed is None:
             return iter(items)
         listed = list(items)

@@ -121,6 +121,8 @@ def _take_apart(value: Any) -> tuple[str, Any] | None:
     kind = type(value)
     if kind in (tuple, set, frozenset, torch.Size):
         return kind.__name__, value
+    if kind in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):
+        return kind.__name__, [value.requires_grad, value.dtype]
     if kind in (dict, Counter) or (kind is OrderedDict and not vars(value)):
         return "pairs" if kind is dict else kind.__name__, _interleaved(value)
     if kind is defaultdict and value.default_factory in (None, *_FACTORIES.values()):
@@ -204,6 +206,8 @@ _PARTS: dict[type, Callable[[Any], list[Any]]] = {
 }
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
+    "UninitializedParameter": lambda trained, dtype: torch.nn.UninitializedParameter(trained, dtype=dtype),
+    "UninitializedBuffer": lambda trained, dtype: torch.nn.UninitializedBuffer(trained, dtype=dtype),
     "int": lambda digits: int(digits, 16),
     "float": lambda bits: struct.unpack(">d", bytes.fromhex(bits))[0],
     "str": lambda data: base64.b64decode(data).decode(errors="surrogatepass"),
