@@ -33,11 +33,11 @@ test-oldest test-newest: test-%: $(COMPAT)/oldest/.ready $(COMPAT)/newest/.ready
 test-install: $(VENV)/.dev
 	SHARDED_CKPT_INSTALL=clean $(BIN)/python -m pytest --quiet tests/install
 
-# A thousand kills, and the parsers' fuzzers and the comparison with stock at length.
+# A thousand kills, and the parsers' fuzzers and the property tests at length.
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.faults.soak
 	SHARDED_CKPT_SOAK=1 $(BIN)/python -m pytest --timeout 3600 tests/faults/test_malformed.py tests/foreign/test_untrusted.py \
-		tests/engine/test_against_stock.py
+		tests/engine/test_against_stock.py tests/data/test_every_sample_once.py
 
 # About 45 minutes, on an idle machine. docs/performance.md has the method.
 bench: $(VENV)/.dev

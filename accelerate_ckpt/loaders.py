@@ -54,12 +54,13 @@ class PreparedLoader:
         self._per_step = loader.state.num_processes if is_joined else 1  # of the underlying loader's batches
         self._reads = not self.is_dispatched or loader.state.is_main_process
         self._is_running = self._was_resized = self._was_trained_on = self._is_counted_by_us = False
-        self._earlier = self._given = self._calls_at_start = self._calls_at_load = 0
+        self._earlier = self._given = self._calls_at_start = self._calls_at_load = self._calls_at_last_batch = 0
         self._saved: SavedLoader | None = None  # from a load until the next pass
         self._position: Position | None = None
         self._is_positioned, self._is_wanted, self._fault = False, True, ""
         self.on_positioned: Callable[[], None] = lambda: None
         self.before_next_pass: Callable[[], None] = lambda: None
+        self.tracker.is_prefetched = True
         if not self.is_dispatched:
             loader.adjust_state_dict_for_prefetch = _leave_as_it_is
         vars(loader)[_ATTRIBUTE] = self
@@ -75,21 +76,25 @@ class PreparedLoader:
     def samples_per_step(self) -> int:
         return self.tracker.view().samples_per_step * self._per_step
 
-    def saved(self, unapplied: int = 0) -> SavedLoader:
+    def saved(self, unapplied: int = 0, *, is_between_batches: bool = False) -> SavedLoader:
+        """Unless the caller knows better, a batch that has had no backward pass yet is not done."""
         if self._saved is not None:
             return self._saved
-        loader, has_ended = self.loader, self._is_running and self.loader.end_of_dataloader
+        loader, calls = self.loader, self._training.backward_calls
+        was_trained_on = self._was_trained_on or (self._is_running and calls > self._calls_at_start)
+        is_last_done = is_between_batches or not (was_trained_on and self._given) or calls > self._calls_at_last_batch
+        done, has_ended = (
+            self._given - (not is_last_done),
+            self._is_running and loader.end_of_dataloader and is_last_done,
+        )
         if self._is_running and not has_ended:
-            unapplied = min(unapplied, self._given)
-            position = self.tracker.position(self.tracker.mark_after((self._given - unapplied) * self._per_step))
+            unapplied = min(unapplied, done)
+            position = self.tracker.position(self.tracker.mark_after((done - unapplied) * self._per_step))
         else:
             unapplied, position = 0, self.tracker.position_between_epochs()
-        was_trained_on = self._was_trained_on or (
-            self._is_running and self._training.backward_calls > self._calls_at_start
-        )
         return SavedLoader(
             epoch=loader.iteration + has_ended,
-            batches=(self._earlier + self._given) * self._is_running,
+            batches=(self._earlier + done) * self._is_running,
             unapplied=unapplied,
             has_ended=has_ended,
             was_trained_on=was_trained_on,
@@ -154,7 +159,11 @@ class PreparedLoader:
             return 0
         if saved.has_ended and asked == saved.batches:  # the script finishes the saved epoch first
             return sys.maxsize
-        return 0 if self._was_resized or not self._is_wanted else max(0, asked - saved.batches * (not saved.has_ended))
+        if self._was_resized or not self._is_wanted:
+            return 0
+        further = asked - saved.batches * (not saved.has_ended)
+        # Without `accelerator.backward` we cannot see whether the last batch was trained on, and the script can.
+        return further if further == -1 and not saved.was_trained_on else max(0, further)
 
     def iterate(self, stock: Callable[[Any], Iterator[Any]], further: int = 0) -> Iterator[Any]:
         saved, streams = self._saved, global_states()
@@ -178,7 +187,7 @@ class PreparedLoader:
         is_empty = is_resumed and self.batches_left() == 0
         self._earlier = self._saved.batches - self._saved.unapplied if is_resumed and self._saved else 0
         self._saved, self._given, self._calls_at_start, self._is_running = None, 0, self._training.backward_calls, True
-        tracker.lookahead = (self._accumulation() + 1) * self._per_step
+        tracker.lookahead = (self._accumulation() + 2) * self._per_step
         before, self.before_next_pass = self.before_next_pass, lambda: None
         before()
         if further and tracker.skip(further * self._per_step):
@@ -191,7 +200,7 @@ class PreparedLoader:
             elif is_resumed and self.is_dispatched and loader._dataset_kind != 0:
                 self._wait_for_rank_0()
             for batch in () if is_empty else stock(loader):
-                self._given += 1
+                self._given, self._calls_at_last_batch = self._given + 1, self._training.backward_calls
                 yield batch
         finally:
             loader.skip_batches = 0

@@ -72,6 +72,9 @@ TRAINER = PatchTable(
             Patch("deepspeed_load_checkpoint", "deepspeed_engine checkpoint_path", called_by="Trainer"),
             Patch("Trainer.set_initial_training_values", "self args dataloader", called_by="Trainer"),
             Patch("Trainer._load_callback_state", "self"),
+            Patch("Trainer._maybe_log_save_evaluate", "self tr_loss grad_norm model trial epoch ignore_keys_for_eval"),
+            Patch("CallbackHandler.on_epoch_begin", "self", called_by="Trainer"),
+            Patch("CallbackHandler.on_epoch_end", "self", called_by="Trainer"),
         ],
     },
 )

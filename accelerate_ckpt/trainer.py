@@ -39,7 +39,7 @@ def train(
             load_best = functools.partial(loads.around_own_best_loader, trainer._load_best_model)
             stack.enter_context(shadowed(trainer, _load_best_model=load_best))
         path = stack.enter_context(loads.resuming_from(resume_from_checkpoint))
-        stack.enter_context(progress.attached(loads.stored_progress))
+        stack.enter_context(progress.attached(loads.stored_progress, kwargs.get("ignore_keys_for_eval")))
         if loads.is_resuming:
             stack.enter_context(shadowed(module, deepspeed_load_checkpoint=loads.deepspeed_load_checkpoint))
             stack.enter_context(preceded(trainer, "get_train_dataloader", progress.set_batch_size))

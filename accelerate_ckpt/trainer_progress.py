@@ -4,7 +4,9 @@ Trainer works out the epoch, the batches to skip and the last step from `global_
 which is wrong once those have changed. It is shown the step from which it works out the right ones.
 """
 
+import functools
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,7 +15,7 @@ import msgspec
 
 from accelerate_ckpt import loader_entries
 from accelerate_ckpt.loaders import PreparedLoader, SavedLoader, prepared_of
-from sharded_ckpt.integration.checkpoints import HostCheckpoints
+from sharded_ckpt.integration.checkpoints import HostCheckpoints, warn
 from sharded_ckpt.integration.data import (
     DATA_POSITION,
     accumulation_for,
@@ -38,7 +40,8 @@ class SavedRun(msgspec.Struct):
     global_batch: int
     schedule_length: int  # not `last_step` after a change of size
     schedule_shape: list[Any]
-    loader: SavedLoader | None
+    loader: SavedLoader | None = None
+    epoch_end_is_due: bool = False  # it was saved at an epoch's last step, before the evaluation that follows
 
 
 class TrainerProgress:
@@ -53,6 +56,8 @@ class TrainerProgress:
         self._last_step = self._epochs = 0
         self._scheduler_as_built: Any = None
         self._is_shown = False
+        self._last_epoch_end = 0  # as a step
+        self._before_next_epoch: Callable[[], None] | None = None
 
     def capture(self) -> dict[str, Any]:
         trainer, state = self._trainer, self._trainer.state
@@ -61,12 +66,15 @@ class TrainerProgress:
         counts = state.global_step, state.max_steps, state.epoch or 0.0, self._steps_per_epoch
         batch = trainer.args.gradient_accumulation_steps, self._global_batch
         schedule = self._schedule_length, shape_of(_inner(trainer.lr_scheduler))
-        saved = msgspec.structs.asdict(SavedRun(*counts, *batch, *schedule, None))
-        loader = None if self._prepared is None else msgspec.structs.asdict(self._prepared.saved())
-        return {PROGRESS: saved | {"loader": loader}}
+        saved = msgspec.structs.asdict(SavedRun(*counts, *batch, *schedule))
+        loader = (
+            None if self._prepared is None else msgspec.structs.asdict(self._prepared.saved(is_between_batches=True))
+        )
+        is_due = loader is not None and loader["has_ended"] and self._last_epoch_end != state.global_step
+        return {PROGRESS: saved | {"loader": loader, "epoch_end_is_due": is_due}}
 
     @contextmanager
-    def attached(self, stored: Any) -> Iterator[None]:
+    def attached(self, stored: Any, ignore_keys_for_eval: Any) -> Iterator[None]:
         trainer = self._trainer
         self._saved = None if stored is None else msgspec.convert(stored, SavedRun)
         stock = trainer.set_initial_training_values
@@ -76,7 +84,10 @@ class TrainerProgress:
                     trainer, set_initial_training_values=lambda *args, **kwargs: self._plan(stock, *args, **kwargs)
                 )
             )
+            stack.enter_context(preceded(trainer.callback_handler, "on_epoch_end", self._note_epoch_end))
             if self._saved is not None:
+                finish = functools.partial(self._finish_saved_epoch, ignore_keys_for_eval)
+                stack.enter_context(preceded(trainer.callback_handler, "on_epoch_begin", finish))
                 stack.enter_context(preceded(trainer, "_load_callback_state", self._show_step))
             yield
 
@@ -108,7 +119,9 @@ class TrainerProgress:
         state.max_steps, state.num_train_epochs = self._last_step, self._epochs
         if self._prepared is not None:
             self._prepared.before_next_pass = restore_streams
+        self._before_next_epoch = restore_streams if saved.epoch_end_is_due else None
         self._rescale_schedule(saved)
+        self._restore_patience()
         change = describe_change(saved.global_batch, self._global_batch)
         return [f"{change}, which keep_batch_size=True would prevent"] * (saved.global_batch != self._global_batch)
 
@@ -159,6 +172,10 @@ class TrainerProgress:
             done = round(fraction * per_epoch) * is_wanted
             return None if length is None else (epoch, done, per_epoch - done)
         loader, fault = loader_entries.agreed(prepared, saved.loader, self._host)
+        if fault and saved.step >= saved.last_step and saved.global_batch == self._global_batch:
+            if self._trainer.is_world_process_zero():
+                warn("The saved run had finished and the data has changed, so Trainer chooses where to go on.")
+            return None
         prepared.load(loader, fault, is_wanted=is_wanted, is_counted_by_us=True)
         prepared.go_to_position()
         left, accumulation = prepared.batches_left(), args.gradient_accumulation_steps
@@ -175,6 +192,27 @@ class TrainerProgress:
         if left_before <= 0 or count <= fixed:
             return count + steps_left
         return int(fixed + max(1, round((length - fixed) * steps_left / left_before)))
+
+    def _note_epoch_end(self) -> None:
+        self._last_epoch_end = self._trainer.state.global_step
+
+    def _finish_saved_epoch(self, ignore_keys_for_eval: Any) -> None:
+        """Stock goes straight to the next epoch, and a plateau scheduler or early stopping misses an evaluation."""
+        trainer, restore_streams, self._before_next_epoch = self._trainer, self._before_next_epoch, None
+        if restore_streams is not None:
+            restore_streams()
+            trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            epoch, trial = math.ceil(trainer.state.epoch) - 1, trainer._trial
+            trainer._maybe_log_save_evaluate(
+                None, None, trainer.model_wrapped, trial, epoch, ignore_keys_for_eval, time.time()
+            )
+
+    def _restore_patience(self) -> None:
+        """Stock restores it only along with every callback's arguments, and only on request."""
+        stored = self._trainer.state.stateful_callbacks.get("EarlyStoppingCallback")
+        for callback in self._trainer.callback_handler.callbacks if isinstance(stored, dict) else ():
+            if type(callback).__name__ == "EarlyStoppingCallback":
+                vars(callback).update(stored["attributes"])
 
     def _show_step(self) -> None:
         state = self._trainer.state

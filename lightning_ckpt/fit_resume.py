@@ -27,7 +27,7 @@ class FitResume:
     def __init__(self, trainer: Any, entries: dict[str, Any], host: HostCheckpoints) -> None:
         self._trainer, self._entries, self._host = trainer, entries, host
         self.saved = msgspec.convert(entries[PROGRESS], FitProgress) if PROGRESS in entries else None
-        self.holds_loaders, self.is_in_epoch = True, False
+        self.holds_loaders, self.is_in_epoch, self.is_ready_to_train = True, False, False
         self.schedulers_as_built: list[Any] = []
         self._has_begun = self._has_batches_left = self._has_reported = self._stock_restarts = False
         self._batch_end_is_due, self._validation_is_due = False, bool(entries.get(VALIDATION_DUE))
@@ -43,6 +43,8 @@ class FitResume:
         """Call once Lightning has loaded them. False if a hook has removed or changed them, and so takes over."""
         fit_loop, saved = self._trainer.fit_loop, self.saved
         loop, epochs = fit_loop.epoch_loop, fit_loop.epoch_progress.current
+        if not self.holds_loaders:  # this is a later load, by a Tuner's callback
+            return False
         if not fit_loop._loaded_from_state_dict or (saved is not None and saved.counters != counters_of(fit_loop)):
             self._restore_streams()
             return False
@@ -64,6 +66,7 @@ class FitResume:
         batches.is_last_batch = not self._has_batches_left
         self._set_epoch(epochs.processed - (saved is not None and saved.was_stopped))
         self._restore_streams()
+        self.is_ready_to_train = True
         return True
 
     def change_of_batch(self) -> list[str]:
@@ -89,7 +92,7 @@ class FitResume:
             self._loaders.position_from_format_1(self._entries.get(SHUFFLES) or {}, self._has_batches_left)
         else:
             self._start_from(saved, loaders, self._loaders)
-        self.holds_loaders = loaders.is_held = False
+        self.holds_loaders = loaders.is_held = self.is_ready_to_train = False
         if self._validation_is_due:
             trainer.validating = True
             fit_loop.epoch_loop.val_loop.setup_data()

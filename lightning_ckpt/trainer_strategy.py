@@ -168,11 +168,12 @@ class TrainerCheckpointing(Checkpointing):
         if resume.rank == 0:
             self._host.files.warn_if_saved_over(self._host.folder(path))
         tree = self._as_lightning_checkpoint(resume.tree, path)
-        ours, self._resumes_from = fit_progress.take_entries(tree, self._host), None
+        ours = fit_progress.take_entries(tree, self._host)
+        starts_a_run, self._resumes_from = bool(self._resumes_from), None  # the Tuner also loads in the middle of one
         if is_too_large_to_copy(tree.get("callbacks")):
             tree["callbacks"] = self._resharded_callbacks(resume, tree["callbacks"])
         module = self.lightning_module
-        if ours and module is not None and module.trainer.state.fn == "fit":
+        if ours and starts_a_run and module.trainer.state.fn == "fit":
             self._fit_resume = FitResume(module.trainer, resume.for_hooks(ours, ()), self._host)
         self._stock_view = ViewOfAResume(str if module is None else self._spelling(module, unwrap(self.model)))
         tree = self._stock_view.shown(tree) if resume.is_portable else tree
@@ -245,17 +246,25 @@ class TrainerCheckpointing(Checkpointing):
         resume, self._resume, self._stock_view = self._resume, None, ViewOfAResume(str)
         if resume is None:
             return
-        fit_loop = self.lightning_module.trainer.fit_loop
+        notes: list[str] = []
         if self._fit_resume is not None and not self._fit_resume.settle_counters():
-            self._fit_resume = None
-        if self._fit_resume is None:
-            held = getattr(loaders_of(fit_loop._combined_loader), "is_held", False)
-            if held or fit_loop._combined_loader_states_to_load:
-                # `estimated_stepping_batches` sets the loaders up early, and stock then never gives them their state.
-                fit_loop._combined_loader = None
-        elif resume.is_resized:
-            fit_loop.setup_data()
-        resume.finish(self._fit_resume.change_of_batch() if self._fit_resume and resume.is_resized else ())
+            self._leave_the_loops_to_stock()
+        elif self._fit_resume is not None and resume.is_resized:
+            self.lightning_module.trainer.fit_loop.setup_data()
+            notes = self._fit_resume.change_of_batch()
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        if self._fit_resume is None and trainer is not None and trainer.fit_loop._combined_loader_states_to_load:
+            # `estimated_stepping_batches` sets the loaders up early, and stock then never gives them their state.
+            trainer.fit_loop._combined_loader = None
+        resume.finish(notes)
+
+    def _leave_the_loops_to_stock(self) -> None:
+        fit_loop = self.lightning_module.trainer.fit_loop
+        if self._fit_resume is not None:
+            self._fit_resume.close()
+        self._fit_resume = None
+        if getattr(loaders_of(fit_loop._combined_loader), "is_held", False):
+            fit_loop._combined_loader = None
 
     def on_train_start(self) -> None:
         super().on_train_start()  # type: ignore[misc]
@@ -263,8 +272,10 @@ class TrainerCheckpointing(Checkpointing):
             self._save_point = SavePoint(self._host.given)
         self._frozen_parts = FrozenParts(self.lightning_module)
         self._takes_batches_itself = type(trainer.fit_loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
-        if self._fit_resume is not None:
+        if self._fit_resume is not None and self._fit_resume.is_ready_to_train:
             self._fit_resume.start_training()
+        else:  # if there is one, a Tuner's callback has begun a fit of its own
+            self._leave_the_loops_to_stock()
 
     def on_train_end(self) -> None:
         super().on_train_end()  # type: ignore[misc]

@@ -12,14 +12,15 @@ class FrozenParts:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._at_start = {name: bool(getattr(*place)) for name, place in self._switches().items()}
+        self._switches = _switches_in(module)
+        self._at_start = {name: bool(getattr(*place)) for name, place in self._switches.items()}
         self.changes: dict[str, bool] = {}
 
     def update(self, modes: dict[str, bool]) -> None:
         """`modes` are the modules' own, if validation has changed them for now."""
         if getattr(self._module, "_param_requires_grad_state", None):
             return  # `toggle_optimizer` is in force
-        now = {name: bool(getattr(*place)) for name, place in self._switches().items()}
+        now = {name: bool(getattr(*place)) for name, place in self._switches.items()}
         now |= {f"{without_wrappers(name)}:training": mode for name, mode in modes.items()}
         # A module that has left training mode may have done so only for a moment.
         self.changes = {
@@ -29,17 +30,13 @@ class FrozenParts:
         }
 
     def restore(self, changes: dict[str, bool]) -> None:
-        switches, self.changes = self._switches(), changes
-        for name in changes.keys() & switches.keys():
-            setattr(*switches[name], changes[name])
+        self.changes = changes
+        for name in changes.keys() & self._switches.keys():
+            setattr(*self._switches[name], changes[name])
 
-    def _switches(self) -> dict[str, tuple[Any, str]]:
-        owners = (*self._module.named_modules(), *self._module.named_parameters())
-        return {
-            f"{without_wrappers(name)}:{attribute}": (owner, attribute)
-            for name, owner in owners
-            for attribute in (
-                ("training", "track_running_stats") if isinstance(owner, nn.Module) else ("requires_grad",)
-            )
-            if attribute == "requires_grad" or attribute in vars(owner)
-        }
+
+def _switches_in(root: nn.Module) -> dict[str, tuple[Any, str]]:
+    places: list[tuple[str, Any, str]] = [(name, each, "requires_grad") for name, each in root.named_parameters()]
+    for name, module in root.named_modules():
+        places += [(name, module, each) for each in ("training", "track_running_stats") if each in vars(module)]
+    return {f"{without_wrappers(name)}:{attribute}": (owner, attribute) for name, owner, attribute in places}

@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2, saving on 2 ranks and resuming on 3, and compares the losses with an uninterrupted run's."""
+"""Fine-tunes distilgpt2, saves in mid-epoch on 2 ranks, resumes on 3, and compares with an uninterrupted run."""
 
 import json
 import math
@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -41,8 +42,8 @@ def accelerate(ranks: int, *checkpoint: str) -> list[str]:
     return [*launch, *options, str(HERE / "with_accelerate.py"), *checkpoint]
 
 
-def run(command: list[str], folder: str, ranks: int, verb: str) -> tuple[dict[str, float], str]:
-    """The job's losses by step, and what its log says about its first save or load."""
+def run(command: list[str], folder: str, ranks: int, verb: str) -> tuple[dict[str, list], str]:
+    """The job's losses and rows by step, and what its log says about its first save or load."""
     job = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     result, line = (
         re.search(r"^RESULT (.*)", job.stdout, re.M),
@@ -50,7 +51,7 @@ def run(command: list[str], folder: str, ranks: int, verb: str) -> tuple[dict[st
     )
     if job.returncode or result is None or line is None or json.loads(result[1])["world_size"] != ranks:
         sys.exit(f"{job.stdout}\nThis job failed: {' '.join(command)}")
-    return json.loads(result[1])["losses"], line[1]
+    return json.loads(result[1])["steps"], line[1]
 
 
 def compare(title: str, launcher, checkpoint: str) -> bool:
@@ -60,11 +61,18 @@ def compare(title: str, launcher, checkpoint: str) -> bool:
         print(f"  saved   {saved}", flush=True)
         resumed, loaded = run(launcher(3, checkpoint), folder, 3, "Loaded")
         print(f"  loaded  {loaded}")
-    print("  step   uninterrupted, 2 ranks   resumed, 3 ranks")
-    for step, loss in whole.items():
-        print(f"  {step:>4}   {loss:>22.6f}" + (f"   {resumed[step]:>16.6f}" if step in resumed else ""))
+    print("  step   uninterrupted, 2 ranks   resumed, 3 ranks   rows trained on, before and after the resume")
+    joined = whole | resumed
+    for step, (loss, _) in whole.items():
+        again = f"{resumed[step][0]:.6f}" if step in resumed else ""
+        print(f"  {step:>4}   {loss:>22.6f}   {again:>16}   {sorted(joined[step][1])}")
+    counts = Counter(row for _, rows in joined.values() for row in rows)
+    total = sum(len(rows) for _, rows in whole.values())
+    lost, repeated = total - len(counts), sum(count > 1 for count in counts.values())
+    print(f"  of the epoch's {total} rows, {lost} were lost and {repeated} repeated")
     later = list(whole)[len(whole) // 2 :]
-    return list(resumed) == later and all(math.isclose(resumed[step], whole[step], rel_tol=TOLERANCE) for step in later)
+    is_close = all(math.isclose(resumed[step][0], whole[step][0], rel_tol=TOLERANCE) for step in resumed)
+    return list(resumed) == later and is_close and not lost and not repeated
 
 
 def main() -> None:
@@ -77,7 +85,7 @@ def main() -> None:
         compare("Accelerate config flag, DDP; on resuming, only rank 0 sees the files", accelerate, "accelerate"),
     ]
     if not all(matched):
-        sys.exit("\nThe resumed losses part from the uninterrupted ones.")
+        sys.exit("\nThe resumed rows or losses part from the uninterrupted ones.")
     print(f"\nThe resumed losses match the uninterrupted ones to within {TOLERANCE:g}.")
 
 

@@ -10,8 +10,8 @@ import task
 from accelerate import Accelerator
 
 accelerator = Accelerator(step_scheduler_with_optimizer=False)
-model, rows = task.model_and_rows()
-model, optimizer, scheduler = accelerator.prepare(model, *task.optimizer_and_scheduler(model))
+model, loader = task.model_and_loader(accelerator.num_processes)
+model, loader, optimizer, scheduler = accelerator.prepare(model, loader, *task.optimizer_and_scheduler(model))
 
 first = 0
 if sys.argv[1:]:
@@ -22,18 +22,17 @@ if sys.argv[1:]:
     accelerator.load_state(sys.argv[1])
     first = scheduler.scheduler.last_epoch
 
-losses = {}
-for step in range(first, task.STEPS):
-    mine = rows[step, accelerator.process_index :: accelerator.num_processes]
-    loss = model(mine, labels=mine).loss
+steps = {}
+for step, (numbers, rows) in enumerate(accelerator.skip_first_batches(loader, first), first + 1):
+    loss = model(rows, labels=rows).loss
     accelerator.backward(loss)
     optimizer.step()
     scheduler.step()
     optimizer.zero_grad()
-    losses[step + 1] = accelerator.gather(loss.detach()).mean().item()
-    if step + 1 == task.SAVE_AT:
+    steps[step] = accelerator.gather(loss.detach()).mean().item(), accelerator.gather(numbers).tolist()
+    if step == task.SAVE_AT:
         accelerator.save_state("accelerate")
 
 if accelerator.is_main_process:
-    task.report(losses, accelerator.num_processes)
+    task.report(steps, accelerator.num_processes)
 accelerator.end_training()

@@ -10,25 +10,26 @@ import task
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader
 
 from lightning_ckpt import ShardedCheckpointIO
 
 
 class FineTune(L.LightningModule):
-    def __init__(self):
+    def __init__(self, model):
         super().__init__()
-        self.model, self.rows = task.model_and_rows()
-        self.losses = {}
+        self.model, self.steps = model, {}
 
     def configure_model(self):
         for module in (*self.model.transformer.h, self.model):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
-    def training_step(self, _):
-        rows = self.rows[self.global_step, self.global_rank :: self.trainer.world_size]
+    def training_step(self, batch):
+        numbers, rows = batch
         loss = self.model(rows, labels=rows).loss
-        self.losses[self.global_step + 1] = self.trainer.strategy.reduce(loss.detach().clone()).item()
+        self.steps[self.global_step + 1] = (
+            self.all_gather(loss).mean().item(),
+            self.all_gather(numbers).ravel().tolist(),
+        )
         return loss
 
     def configure_optimizers(self):
@@ -46,13 +47,13 @@ if __name__ == "__main__":
         strategy=ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1),
         accelerator="cpu",
         devices=ranks,
-        max_steps=task.STEPS,
+        max_epochs=1,
         callbacks=[saver],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    fine_tune = FineTune()
-    trainer.fit(fine_tune, DataLoader([0]), ckpt_path=resume_from)
+    model, loader = task.model_and_loader(ranks)
+    trainer.fit(fine_tune := FineTune(model), loader, ckpt_path=resume_from)
     if trainer.is_global_zero:
-        task.report(fine_tune.losses, trainer.world_size)
+        task.report(fine_tune.steps, trainer.world_size)

@@ -231,3 +231,22 @@ def test_several_loaders_go_on_at_another_size(tmp_path):
 
     seen = itertools.chain(*ranks.run(2, job, None), *ranks.run(3, job, tmp_path / "step=3.ckpt"))
     assert sorted(seen) == [*range(24), *range(100, 124)]
+
+
+def test_a_tuners_callback_may_load_in_the_middle_of_a_resumed_fit(tmp_path):
+    class Tuned(Events):
+        lr = 0.01
+
+    class Finds(stock.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, task):
+            if trainer.current_epoch == 1 and self.optimal_lr is None:
+                self.lr_find(trainer, task)
+
+    def job():
+        fit(Tuned(), max_epochs=1).save_checkpoint(tmp_path / "a.ckpt")
+        return fit(Tuned(), tmp_path / "a.ckpt", [Finds(num_training_steps=3, update_attr=False)]).global_step
+
+    assert ranks.run(1, job) == [12]

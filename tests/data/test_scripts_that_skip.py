@@ -152,3 +152,40 @@ def test_a_tracked_loader_is_copied_as_a_plain_one_and_its_first_save_outside_a_
     assert ["between two epochs" in each for each in said] == [True]
     for other in (copy.copy(loader), copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
         assert (type(other), len(list(other))) == (DataLoader, 6)
+
+
+@pytest.mark.parametrize("uses_accelerates_backward", [False, True])
+def test_a_batch_that_is_saved_before_it_is_trained_on_comes_again(tmp_path, uses_accelerates_backward):
+    def leg(first):
+        accelerate_ckpt.enable(accelerator := accelerator_for("ddp"))
+        model, loader = accelerator.prepare(torch.nn.Linear(1, 1), DataLoader(range(6), 1))
+        if first:
+            accelerator.load_state(tmp_path / str(first))
+        seen = []
+        for batch in accelerator.skip_first_batches(loader, first):
+            if not first:
+                accelerator.save_state(tmp_path / str(len(seen)))
+            (accelerator.backward if uses_accelerates_backward else torch.Tensor.backward)(model(batch.float()).sum())
+            seen.append(int(batch))
+        return seen
+
+    firsts = [0, 2, 5] if uses_accelerates_backward else [0, 2]
+    assert ranks.run(1, lambda: list(map(leg, firsts))) == [[list(range(first, 6)) for first in firsts]]
+
+
+def test_a_position_that_rank_0_saved_alone_serves_every_rank(tmp_path):
+    def leg(resumes):
+        torch.manual_seed(resumes)
+        accelerate_ckpt.enable(accelerator := accelerator_for("ddp"))
+        _, loader = accelerator.prepare(torch.nn.Linear(1, 1), DataLoader(range(SAMPLES), 4, shuffle=True))
+        if resumes:
+            accelerator.load_state(tmp_path)
+        seen = []
+        for batch in accelerator.skip_first_batches(loader, 2 * resumes):
+            seen.append(batch.tolist())
+            if len(seen) == 2 and not resumes and accelerator.is_main_process:
+                accelerator.save_state(tmp_path)
+        return seen
+
+    whole = ranks.run(2, leg, 0)
+    assert ranks.run(2, leg, 1) == [each[2:] for each in whole]

@@ -104,6 +104,29 @@ def test_the_engines_loop_resumes(tmp_path):
     assert ranks.run(3, job, 7, cwds=[tmp_path] * 3)[0] == losses_from(7, 10)
 
 
+@runs("docs/data.md", "python")
+def test_the_data_pages_loop_goes_on_in_mid_epoch(tmp_path):
+    (loop,) = snippets("docs/data.md", "python")
+
+    def job(batches):
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        loader = DataLoader(range(12), sampler=DistributedSampler(range(12)))
+        names, seen = {"sharded_ckpt": sharded_ckpt, "loader": loader, **fresh_state()}, []
+
+        def train_one_step():
+            if len(seen) == batches:
+                raise InterruptedError
+            seen.append(int(names["batch"]))
+
+        with contextlib.suppress(InterruptedError):
+            exec(loop, names := names | {"train_one_step": train_one_step})
+        return seen
+
+    legs = [ranks.run(size, job, batches, cwds=[tmp_path] * size) for size, batches in ((2, 3), (3, None))]
+    assert sorted(each for leg in legs for rank in leg for each in rank) == sorted(2 * [*range(12)])
+
+
 @runs("docs/lightning.md", "python")
 def test_the_lightning_page_resumes(tmp_path):
     (script,) = snippets("docs/lightning.md", "python")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import accelerate_ckpt
 import sharded_ckpt
-from tests.cli.running import cli
+from tests.cli.running import as_json, cli
 from tests.faults import journal
 from tests.storage.states import flip_bit, nodes
 from tests.support import ranks
@@ -193,4 +193,4 @@ def test_weights_that_a_hook_replaces_or_writes_on_the_main_process_load_on_ever
 def test_diff_pairs_stocks_optimizer_positions_with_our_names(tmp_path):
     for name, options in (("stock", None), ("ours", {})):
         ranks.run(1, saved, tmp_path / name, "ddp", options)
-    assert cli("diff", tmp_path / "stock", tmp_path / "ours", "--entry", "optimizer").status == 0
+    assert as_json("diff", tmp_path / "stock", tmp_path / "ours", "--entry", "optimizer")["identical"]

@@ -53,6 +53,7 @@ class IndexBatches(Iterator[Any]):
         self._stack, self._record, self._saved = stack, record, saved
         self._generators, self._number, self.has_begun = Generators(stack.layers), 0, False
         self._is_positioned_by_the_script = saved is not None and _may_position_itself(stack, saved)
+        self._to_skip = record.start.batches
         self.inner: Any = None
         if saved is None:
             record.start.order = stack.next_order()
@@ -86,15 +87,15 @@ class IndexBatches(Iterator[Any]):
         start.draws["first"] = self._generators.own_states()
         with self._generators.watched(start.draws["first"]):
             first = list(itertools.islice(self.inner, 1))
-        batches, self._record.skipped = itertools.chain(first, self.inner), start.batches
-        deque(map(self._noted, itertools.islice(batches, start.batches)), maxlen=0)
+        batches, self._record.skipped = itertools.chain(first, self.inner), self._to_skip
+        deque(map(self._noted, itertools.islice(batches, self._to_skip)), maxlen=0)
         return batches
 
     def _resume(self, saved: Position) -> Iterator[Any]:
         record, drawn = self._record, saved.draws.get("first", {})
         is_same_leg = len(saved.legs) == len(record.start.legs)
         checks = saved.checks if is_same_leg and saved.rank == global_rank() else {}
-        skip = record.skipped = 0 if saved.own_state is not None else record.start.batches
+        skip = record.skipped = 0 if saved.own_state is not None else self._to_skip
         with self._generators.replayed(drawn if self.inner is not None else drawn | saved.draws.get("sampler", {})):
             batches = self.inner if self.inner is not None else self._from_order(saved, is_verified=is_same_leg)
             # A check beyond the skipped batches is of an iterator that was under way when we first saw it.

@@ -56,6 +56,7 @@ class CountedBatches(Iterator[Any]):
     ) -> None:
         self._loader, self._record, self._batches = loader, record, batches
         self._refetches, self._refetch_streams = fetched_ahead or (0, States())
+        self.watches_draws = False
         self.before_first: Callable[[], Iterator[Any]] | None = None  # gives the batches in place of the above
 
     def __next__(self) -> Any:
@@ -64,7 +65,7 @@ class CountedBatches(Iterator[Any]):
             start, self.before_first = self.before_first, None
             self._batches = start()
         try:
-            batch = self._fetch() if record.lookahead else next(self._batches)
+            batch = self._fetch() if self.watches_draws else next(self._batches)
         except StopIteration:
             record.finished = True
             record.keep_own_state(self._loader)

@@ -42,6 +42,7 @@ class LoaderTracker:
         # What a host knows better:
         self.readers: int | None = None  # how many ranks get different data
         self.lookahead = 0  # how many batches it may have taken and not yet trained on
+        self.is_prefetched = False  # whether it takes a batch before it trains on the last
         self.unsharded: tuple[Any, int, int] | None = None  # see `StreamView`
         self.on_passes_restored: Callable[[int], None] = lambda passes: None
         self.heartbeat: Callable[[bool], object] | None = None  # told while a stream is skipped, and when that is done
@@ -167,8 +168,12 @@ class LoaderTracker:
     def skip(self, batches: int) -> bool:
         """Have the next pass leave out this many more. False if it is a stream's, and the caller has to."""
         saved = self._pending
+        if saved is not None and saved.in_epoch and saved.own_state is not None and not saved.batches:
+            return True  # only the loader's own state knows the place, and it skips by itself
         if saved is not None and saved.in_epoch:
-            self._pending = msgspec.structs.replace(saved.with_batches(saved.batches + batches), own_state=None)
+            self._pending = msgspec.structs.replace(
+                saved.with_batches(saved.batches + batches), own_state=None, fetched_ahead=None
+            )
             return True
         if isinstance(self.view(), StreamView):
             return False
@@ -205,6 +210,7 @@ class LoaderTracker:
         record.start.passes, self._passes = self._passes, self._passes + 1
         record.expect(self.lookahead)
         batches = CountedBatches(self.loader, record, inner, None if saved is None else saved.fetched_ahead)
+        batches.watches_draws = self.is_prefetched and not getattr(self.loader, "num_workers", 0)
         if isinstance(view, StreamView) and saved is not None:
             self._is_stream_waiting = True
             batches.before_first = functools.partial(self._resume_stream, view, record, saved, start)

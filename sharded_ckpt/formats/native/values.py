@@ -205,9 +205,14 @@ _PARTS: dict[type, Callable[[Any], list[Any]]] = {
     torch.device: lambda value: [str(value)],
 }
 
+
+def _uninitialized(kind: str, trained: bool, dtype: torch.dtype) -> Any:
+    return getattr(torch.nn, f"Uninitialized{kind}")(requires_grad=trained, dtype=dtype)
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    "UninitializedParameter": lambda trained, dtype: torch.nn.UninitializedParameter(trained, dtype=dtype),
-    "UninitializedBuffer": lambda trained, dtype: torch.nn.UninitializedBuffer(trained, dtype=dtype),
+    "UninitializedParameter": lambda trained, dtype: _uninitialized("Parameter", trained, dtype),
+    "UninitializedBuffer": lambda trained, dtype: _uninitialized("Buffer", trained, dtype),
     "int": lambda digits: int(digits, 16),
     "float": lambda bits: struct.unpack(">d", bytes.fromhex(bits))[0],
     "str": lambda data: base64.b64decode(data).decode(errors="surrogatepass"),

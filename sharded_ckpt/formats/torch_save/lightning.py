@@ -10,11 +10,11 @@ from sharded_ckpt.formats.foreign import names
 from sharded_ckpt.formats.torch_save.optimizers import by_position, warn_of_unusual_order
 from sharded_ckpt.formats.torch_save.writer import torch_file_of
 from sharded_ckpt.reporting import warn
-from sharded_ckpt.state.tree import is_random_state
+from sharded_ckpt.state.tree import DATA_POSITION, is_random_state
 
 _VERSION = "pytorch-lightning_version"
 _TRAINING = ("state_dict", "optimizer_states", "lr_schedulers")
-_DATA_ORDER = ("random", "shuffles", "validation_due")
+_DATA_ORDER = ("random", "shuffles", "validation_due", DATA_POSITION)
 # Lightning takes the step from `loops`, which it builds from `global_step` for a checkpoint of this version.
 _VERSION_BEFORE_LOOPS = "1.5.0"
 
