@@ -256,7 +256,9 @@ class LoaderTracker:
         """In place of torchdata's `state_dict`, from which stock must be able to resume."""
         if self._pending is not None or self._is_stream_waiting:
             with global_streams_kept():  # it makes an iterator, which we will not use
-                return stock()
+                state = stock()
+            self._drop_iterator()
+            return state
         skipped = 0 if self._record is None else self._record.skipped  # it did not see these batches
         counts = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step")
         return (
