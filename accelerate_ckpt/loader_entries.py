@@ -6,6 +6,7 @@ from typing import Any
 from accelerate_ckpt.loaders import PreparedLoader, SavedLoader, prepared_of, saved_in, stored
 from sharded_ckpt import CheckpointMismatchError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints
+from sharded_ckpt.integration.data import resume_format_1
 from sharded_ckpt.integration.state import numbered
 
 POSITION, OWN_STATE = "sampler", "dataloader"
@@ -84,7 +85,7 @@ class LoaderLoad:
         in_epoch = "shuffle" in entry or (own_state is not None and not own_state.get("_iterator_finished"))
         shuffle = entry.get("shuffle", entry.get("generator"))
         if (shuffle is not None or own_state is not None) and (self._is_wanted or not in_epoch):
-            prepared.tracker.resume(prepared.tracker.position_of_format_1(own_state, shuffle, in_epoch=in_epoch))
+            resume_format_1(prepared.tracker, own_state, shuffle, in_epoch=in_epoch)
 
 
 def _prepared(accelerator: Any) -> dict[int, PreparedLoader]:

@@ -148,6 +148,7 @@ class PreparedLoader:
             raise CheckpointMismatchError(self._fault)
         self._is_positioned = True
         self.on_positioned()
+        # A rank that does not read still makes an iterator, which as a resumed one draws no seed.
         position = self._position if self._reads else self.tracker.position_at_start()
         self.tracker.resume(position, must_skip=not self.loader.use_stateful_dataloader)
 

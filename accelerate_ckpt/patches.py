@@ -52,6 +52,7 @@ TRAINER = PatchTable(
         "trainer_utils": [Patch("get_last_checkpoint", "folder", "trainer.get_last_checkpoint", in_place=True)],
         "trainer": [
             Patch("Trainer.train", "self resume_from_checkpoint", "trainer.train"),
+            Patch("Trainer._maybe_log_save_evaluate", "self tr_loss grad_norm model trial epoch ignore_keys_for_eval"),
             Patch("Trainer._save_checkpoint", "self model trial", "trainer.dispatch"),
             Patch("Trainer.save_model", "self output_dir", "trainer.dispatch", called_by="Trainer"),
             Patch("Trainer._save", "self output_dir state_dict"),
@@ -72,7 +73,6 @@ TRAINER = PatchTable(
             Patch("deepspeed_load_checkpoint", "deepspeed_engine checkpoint_path", called_by="Trainer"),
             Patch("Trainer.set_initial_training_values", "self args dataloader", called_by="Trainer"),
             Patch("Trainer._load_callback_state", "self"),
-            Patch("Trainer._maybe_log_save_evaluate", "self tr_loss grad_norm model trial epoch ignore_keys_for_eval"),
             Patch("CallbackHandler.on_epoch_begin", "self", called_by="Trainer"),
             Patch("CallbackHandler.on_epoch_end", "self", called_by="Trainer"),
         ],

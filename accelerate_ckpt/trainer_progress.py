@@ -70,7 +70,7 @@ class TrainerProgress:
         loader = (
             None if self._prepared is None else msgspec.structs.asdict(self._prepared.saved(is_between_batches=True))
         )
-        is_due = loader is not None and loader["has_ended"] and self._last_epoch_end != state.global_step
+        is_due = loader is not None and not loader["position"]["in_epoch"] and self._last_epoch_end != state.global_step
         return {PROGRESS: saved | {"loader": loader, "epoch_end_is_due": is_due}}
 
     @contextmanager

@@ -7,7 +7,15 @@ from lightning_ckpt.fit_progress import FitProgress
 from lightning_ckpt.train_loaders import TrainLoaders
 from sharded_ckpt import CheckpointMismatchError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, warn
-from sharded_ckpt.integration.data import Generators, Position, cannot_resume, has_own_state, length_of, require_elastic
+from sharded_ckpt.integration.data import (
+    Generators,
+    Position,
+    cannot_resume,
+    has_own_state,
+    length_of,
+    require_elastic,
+    resume_format_1,
+)
 
 
 class LoaderResume:
@@ -32,7 +40,7 @@ class LoaderResume:
         for number, tracker in enumerate(self._loaders.trackers):
             if not self._loaders.has_own_place[number] and (self._is_wanted or not in_epoch):
                 shuffle = shuffles.get(number, (None, None))[not in_epoch]
-                tracker.resume(tracker.position_of_format_1(self._own_states.get(number), shuffle, in_epoch=in_epoch))
+                resume_format_1(tracker, self._own_states.get(number), shuffle, in_epoch=in_epoch)
 
     def position(self, saved: FitProgress) -> int | None:
         """How many of the epoch's batches now count as done. None if a run that had been stopped has other data."""

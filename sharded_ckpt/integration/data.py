@@ -6,6 +6,7 @@ from sharded_ckpt.adapters.loaders.batch_size import (
     describe_change,
     set_deepspeed_accumulation,
 )
+from sharded_ckpt.adapters.loaders.format_1 import resume_format_1
 from sharded_ckpt.adapters.loaders.kinds import is_loader, is_torchdatas, keeps_its_own_place, require_elastic
 from sharded_ckpt.adapters.loaders.position import Position, cannot_resume
 from sharded_ckpt.adapters.loaders.sampler_state import Generators, global_states, global_streams_kept
@@ -35,6 +36,7 @@ __all__ = [
     "length_of",
     "require_elastic",
     "rescaled",
+    "resume_format_1",
     "set_deepspeed_accumulation",
     "shape_of",
     "track",

@@ -236,7 +236,8 @@ def with_trainer(leg, **arguments):
 
     class Notes(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, optimizer, train_dataloader, **_):
-            model.note_step(state.global_step + 1, train_dataloader.iteration, optimizer)
+            has_run_out = train_dataloader not in train_dataloader.gradient_state.dataloader_references
+            model.note_step(state.global_step + 1, train_dataloader.iteration - has_run_out, optimizer)
 
         def on_step_end(self, args, state, control, **_):
             epochs.append(state.epoch)

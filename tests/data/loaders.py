@@ -7,6 +7,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.support.training import rank_and_size
+from tests.support.versions import older_than
 
 SAMPLES = 48
 
@@ -109,7 +110,8 @@ def datasets_stream(shuffled=False, by_node=False):
 
     datasets.config.HF_DATASETS_CACHE = "cache"
     stream = datasets.IterableDataset.from_generator(_rows, gen_kwargs={"shards": list(range(12))})
-    stream = stream.shuffle(seed=1, buffer_size=6, max_buffer_input_shards=1) if shuffled else stream
+    one_at_a_time = {} if older_than("datasets", "5") else {"max_buffer_input_shards": 1}
+    stream = stream.shuffle(seed=1, buffer_size=6, **one_at_a_time) if shuffled else stream
     return split_dataset_by_node(stream, *rank_and_size()) if by_node else stream
 
 

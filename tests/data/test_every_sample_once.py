@@ -11,6 +11,7 @@ import pytest
 from tests.data.hosts import HOSTS, Leg
 from tests.data.loaders import SAMPLES
 from tests.support import ranks
+from tests.support.versions import older_than
 
 SEEDS = range(12) if os.environ.get("SHARDED_CKPT_SOAK") else [0]
 COMMON = [
@@ -22,12 +23,13 @@ COMMON = [
     "batch-sampler shuffled",
 ]
 STREAMS = ["datasets", "datasets shuffled stateful", "datasets workers"]
+OWN_BATCHES = [] if older_than("accelerate", "1.16") else ["own-batches"]  # which an older one cannot pad
 LOADERS = {
     "bare": [*COMMON, *STREAMS, "shuffled workers", "shuffled stateful persistent"],
     "fabric": ["shuffled", "shuffled stateful", "own-sampler"],
     "lightning": [*COMMON, *STREAMS, "shuffled stateful workers", "own-sampler"],
     "accelerate": [
-        *(*COMMON, *STREAMS, "shuffled seedable", "shuffled workers", "own-sampler", "own-batches", "shuffled split"),
+        *(*COMMON, *STREAMS, "shuffled seedable", "shuffled workers", "own-sampler", *OWN_BATCHES, "shuffled split"),
         *("shuffled dispatched", "stream", "stream dispatched", "datasets stateful dispatched"),
     ],
     "trainer": ["shuffled", "shuffled dropping", "shuffled workers"],

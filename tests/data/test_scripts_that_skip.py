@@ -189,3 +189,27 @@ def test_a_position_that_rank_0_saved_alone_serves_every_rank(tmp_path):
 
     whole = ranks.run(2, leg, 0)
     assert ranks.run(2, leg, 1) == [each[2:] for each in whole]
+
+
+def test_following_a_loader_changes_nothing_even_if_its_length_draws_or_raises(tmp_path):
+    class Awkward:
+        sampler, batch_size = DistributedSampler(range(4), 1, 0), 2
+
+        def __len__(self):
+            torch.rand(())
+            raise OverflowError
+
+        def __iter__(self):
+            return iter(torch.randperm(4).view(2, 2).tolist())
+
+    def epochs(saves):
+        torch.manual_seed(0)
+        loader, seen = DataLoader(range(4), batch_sampler=Awkward()), []
+        for _ in range(3):
+            for batch in loader:
+                seen.append(batch.tolist())
+                if saves:
+                    sharded_ckpt.save(tmp_path, {"loader": loader})
+        return seen, torch.rand(()).item()
+
+    assert epochs(saves=True) == epochs(saves=False)

@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -55,6 +56,7 @@ class CountedBatches(Iterator[Any]):
         self, loader: Any, record: PassRecord, batches: Iterator[Any], fetched_ahead: tuple[int, States] | None = None
     ) -> None:
         self._loader, self._record, self._batches = loader, record, batches
+        self._as_made = batches
         self._refetches, self._refetch_streams = fetched_ahead or (0, States())
         self.watches_draws = False
         self.before_first: Callable[[], Iterator[Any]] | None = None  # gives the batches in place of the above
@@ -92,7 +94,7 @@ class CountedBatches(Iterator[Any]):
         return True
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._batches, name)
+        return getattr(self._as_made, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # as Lightning pickles a loader's own iterator
@@ -103,8 +105,9 @@ def digest(batch: Any) -> int:
     hasher = xxhash.xxh32()
 
     def add(node: Any, depth: int) -> None:
-        if isinstance(node, torch.Tensor) and node.layout is torch.strided and not node.is_nested and node.numel():
-            hasher.update(bytes_of(node.detach().cpu().contiguous().reshape(-1)))
+        if isinstance(node, torch.Tensor):
+            with suppress(Exception):  # it may have no plain memory
+                hasher.update(bytes_of(node.detach().cpu().contiguous().reshape(-1)))
         elif isinstance(node, np.ndarray | np.generic):
             add(node.item() if not node.ndim else node.tolist() if node.dtype.hasobject else node.tobytes(), depth)
         elif isinstance(node, Mapping | list | tuple | range) and depth < MAX_TREE_DEPTH:

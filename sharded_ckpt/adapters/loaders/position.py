@@ -52,7 +52,6 @@ class Position(msgspec.Struct):
     length: int | None  # of a whole epoch, in batches
     in_epoch: bool = True
     passes: int = 0  # over the loader, before this one
-    was_divided_again: bool = False  # in this epoch or an earlier one
     was_met_late: bool = False  # its samplers may have been counting before we first saw them
     counters: dict[str, int] = {}  # samplers' and datasets' own, such as `epoch`
     settings: dict[str, int] = {}  # the other integers of the script's own samplers

@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,10 @@ class Generators:
         for name in states.keys() & self._all.keys():
             _set_state(self._all[name], states[name])
 
+    def kept(self) -> AbstractContextManager[None]:
+        """Whatever the block draws is undone."""
+        return self._put_back({name: _state_of(each) for name, each in self._all.items()})
+
     @contextmanager
     def watched(self, drawn: States) -> Iterator[None]:
         """Adds to `drawn` the earlier state of each generator that the block draws from."""
@@ -43,22 +47,24 @@ class Generators:
     @contextmanager
     def replayed(self, drawn: States) -> Iterator[None]:
         """The block draws as the watched one did. The global streams, which have moved on since, are put back."""
-        before = {name: _state_of(_GLOBAL[name]) for name in drawn.keys() & _GLOBAL.keys()}
-        self.set(drawn)
+        with self._put_back({name: _state_of(_GLOBAL[name]) for name in drawn.keys() & _GLOBAL.keys()}):
+            self.set(drawn)
+            yield
+
+    @contextmanager
+    def _put_back(self, states: States) -> Iterator[None]:
         try:
             yield
         finally:
-            self.set(before)
+            self.set(states)
 
 
 def global_states() -> States:
     return {name: _state_of(each) for name, each in _GLOBAL.items()}
 
 
-@contextmanager
-def global_streams_kept() -> Iterator[None]:
-    with Generators().replayed(global_states()):
-        yield
+def global_streams_kept() -> AbstractContextManager[None]:
+    return Generators().kept()
 
 
 def integers_of(holders: Sequence[Any]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 
 from sharded_ckpt.adapters.libraries import is_a, loaded_class
 from sharded_ckpt.adapters.loaders.position import Division, Order, Split
+from sharded_ckpt.adapters.loaders.sampler_state import Generators
 from sharded_ckpt.adapters.random_streams import packed
 from sharded_ckpt.memory import tensor_of
 
@@ -20,10 +22,10 @@ _SEEDABLE = "accelerate.data_loader", "SeedableRandomSampler"
 
 
 def length_of(items: Any) -> int | None:
-    try:
+    """Stock may never ask, so whatever a `__len__` raises or draws must not show."""
+    with suppress(Exception), Generators(_layers_of(items)).kept():
         return len(items)
-    except (TypeError, NotImplementedError):
-        return None
+    return None
 
 
 class SamplerStack:
@@ -46,12 +48,7 @@ class SamplerStack:
 
     @property
     def layers(self) -> list[Any]:
-        found: list[Any] = []
-        node = self.top
-        while node is not None and all(node is not each for each in found):
-            found.append(node)
-            node = _below(node)
-        return found
+        return _layers_of(self.top)
 
     @property
     def own_layers(self) -> list[Any]:
@@ -61,7 +58,11 @@ class SamplerStack:
 
     @property
     def division(self) -> Division:
-        size, drops = (1, False) if self.batcher is None else (self.batcher.batch_size, self.batcher.drop_last)
+        size, drops = (
+            (1, False)
+            if self.batcher is None
+            else (self.batcher.batch_size, bool(getattr(self.batcher, "drop_last", False)))
+        )
         if self.dealer is not None:
             parts = self.dealer.num_processes
             split: Split = "batches" if not self.dealer.split_batches else "slices" if self.batcher else "unknown"
@@ -165,7 +166,7 @@ def _next_generator(sampler: Any) -> torch.Generator:
     if isinstance(sampler.generator, torch.Generator):
         return sampler.generator
     stream = torch.Generator().set_state(torch.get_rng_state())
-    return stream.manual_seed(int(torch.empty((), dtype=torch.int64).random_(generator=stream)))
+    return stream.manual_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=stream)))
 
 
 def _iterates_as(sampler: Any, *kinds: Any) -> bool:
@@ -191,3 +192,11 @@ def _below(sampler: Any) -> Any:
         return vars(wrapped)["_sampler"]
     inner = getattr(sampler, "batch_sampler", None)
     return getattr(sampler, "sampler", None) if inner is None else inner
+
+
+def _layers_of(node: Any) -> list[Any]:
+    found: list[Any] = []
+    while node is not None and all(node is not each for each in found):
+        found.append(node)
+        node = _below(node)
+    return found

@@ -47,7 +47,7 @@ class LoaderTracker:
         self.on_passes_restored: Callable[[int], None] = lambda passes: None
         self.heartbeat: Callable[[bool], object] | None = None  # told while a stream is skipped, and when that is done
         self._pending: Position | None = None
-        self._must_skip = self._was_divided_again = self._was_met_late = self._is_stream_waiting = False
+        self._must_skip = self._was_met_late = self._is_stream_waiting = False
         self._passes = self._batches_to_skip = 0
         self._record: PassRecord | None = None
         self._newest_indices: PassRecord | None = None
@@ -100,20 +100,7 @@ class LoaderTracker:
         return position
 
     def position_at_start(self) -> Position:
-        """For a rank that makes an iterator but never reads it. Like any resumed pass, that then draws no seed."""
         return self._new_position(self.view())
-
-    def position_of_format_1(self, own_state: Any, shuffle: bytes | None, *, in_epoch: bool) -> Position:
-        """All that was stored then is a stateful loader's own state, and the generator of the epoch's shuffle."""
-        position = self._new_position(view := self.view())
-        names = [name for name in Generators(view.layers).own_states() if name.endswith("Sampler.generator")]
-        position.generators = dict.fromkeys(names if shuffle is not None else (), shuffle)
-        if isinstance(view, SamplerStack) and view.next_order().source == "shuffle" and shuffle is not None:
-            position.draws = {"first": position.generators or {"torch": shuffle}}
-        else:
-            position.draws = {"sampler": position.generators}
-        position.in_epoch, position.own_state, position.counters, position.passes = in_epoch, own_state, {}, 1
-        return position
 
     def check(self, saved: Position) -> None:
         """Raise if the epoch cannot go on under this loader. Nothing is changed."""
@@ -138,7 +125,6 @@ class LoaderTracker:
         view = self.view()
         self._pending, self._record, self._passes = None, None, saved.passes
         self.on_passes_restored(saved.passes)
-        self._was_divided_again = saved.was_divided_again or saved.division != view.division
         epochs = {name: value for name, value in saved.counters.items() if is_epoch(name) or "initial_seed" in name}
         set_integers(self._holders(view), epochs)
 
@@ -261,9 +247,8 @@ class LoaderTracker:
             return state
         skipped = 0 if self._record is None else self._record.skipped  # it did not see these batches
         counts = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step")
-        return (
-            map_tree(stock(), lambda path, leaf: leaf + skipped if path[-1] in counts else leaf) if skipped else stock()
-        )
+        state = stock()
+        return map_tree(state, lambda path, leaf: leaf + skipped if path[-1] in counts else leaf) if skipped else state
 
     def _position_to_start_at(self, view: SamplerStack | StreamView) -> Position | None:
         saved, loader, holders = self._pending, self.loader, self._holders(view)
@@ -278,16 +263,13 @@ class LoaderTracker:
             return None
         self._drop_iterator()
         now = integers_of(holders)
-        if saved.in_epoch and not any(
-            now.get(name, 0) > each for name, each in saved.counters.items() if is_epoch(name)
-        ):
+        has_moved_on = any(now.get(name, 0) > each for name, each in saved.counters.items() if is_epoch(name))
+        if saved.in_epoch and not has_moved_on:
             return saved
         # The epoch had ended, or the script has gone on to the next.
         self._pending = None
-        is_persistent, own_state = (
-            getattr(loader, "persistent_workers", False),
-            None if saved.in_epoch else saved.own_state,
-        )
+        is_persistent = getattr(loader, "persistent_workers", False)
+        own_state = None if saved.in_epoch else saved.own_state
         if iterates_as_stock(loader) and (is_persistent or own_state is not None) and saved.passes:
             # This gives datasets their state, and starts workers that the saved run had started long before.
             with global_streams_kept():
@@ -314,8 +296,7 @@ class LoaderTracker:
     def _new_position(self, view: SamplerStack | StreamView) -> Position:
         integers, legs = integers_of(self._holders(view)), [Leg(view.division, 0)]
         position = Position(global_rank(), view.part, legs, view.samples_per_step, length_of(self.loader))
-        position.was_divided_again, position.passes = self._was_divided_again, self._passes
-        position.was_met_late = self._was_met_late
+        position.passes, position.was_met_late = self._passes, self._was_met_late
         # A DistributedSampler's seed is in the order, and the script's own choice holds for later epochs.
         integers.pop("DistributedSampler.seed", None)
         position.counters = {
