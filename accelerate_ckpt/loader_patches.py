@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from accelerate import PartialState
+
 from accelerate_ckpt.loaders import PreparedLoader, prepared_of
 from accelerate_ckpt.state_checkpoints import checkpoints_of
+from sharded_ckpt.integration.checkpoints import warn
 from sharded_ckpt.integration.data import track
 from sharded_ckpt.integration.patching import shadowed
 
@@ -63,6 +66,11 @@ def skip_first_batches(stock: Callable[..., Any], dataloader: Any, num_batches: 
     if (prepared := prepared_of(dataloader)) is None:
         return stock(dataloader, num_batches)
     prepared.go_to_position()
+    if (epochs := prepared.epoch_that_the_script_means(num_batches)) and PartialState().is_main_process:
+        warn(
+            f"The script seems to divide its steps by the loader's new length, which gives epoch {epochs[0]}, but the "
+            f"run was saved in epoch {epochs[1]}. It will train for another number of epochs. Store the epoch instead."
+        )
     return RestOfEpoch(dataloader, prepared, num_batches)
 
 

@@ -74,6 +74,7 @@ TRAINER = PatchTable(
             Patch("Trainer.set_initial_training_values", "self args dataloader", called_by="Trainer"),
             Patch("Trainer._load_callback_state", "self"),
             Patch("CallbackHandler.on_epoch_begin", "self", called_by="Trainer"),
+            Patch("CallbackHandler.on_step_end", "self", called_by="Trainer"),
             Patch("CallbackHandler.on_epoch_end", "self", called_by="Trainer"),
         ],
     },

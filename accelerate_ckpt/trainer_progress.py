@@ -57,6 +57,7 @@ class TrainerProgress:
         self._scheduler_as_built: Any = None
         self._is_shown = False
         self._last_epoch_end = 0  # as a step
+        self._uncounted = 0.0  # the part of the resumed epoch that is done, but is less than a step
         self._before_next_epoch: Callable[[], None] | None = None
 
     def capture(self) -> dict[str, Any]:
@@ -86,6 +87,7 @@ class TrainerProgress:
             )
             stack.enter_context(preceded(trainer.callback_handler, "on_epoch_end", self._note_epoch_end))
             if self._saved is not None:
+                stack.enter_context(preceded(trainer.callback_handler, "on_step_end", self._count_the_rest))
                 finish = functools.partial(self._finish_saved_epoch, ignore_keys_for_eval)
                 stack.enter_context(preceded(trainer.callback_handler, "on_epoch_begin", finish))
                 stack.enter_context(preceded(trainer, "_load_callback_state", self._show_step))
@@ -182,7 +184,9 @@ class TrainerProgress:
         if length is None or left is None:
             done = (loader.batches // saved.accumulation) * (is_wanted and not loader.has_ended)
             return loader.epoch, done, per_epoch - done
-        return loader.epoch, min((length - left) // accumulation, per_epoch - 1), math.ceil(left / accumulation)
+        done = min((length - left) // accumulation, per_epoch - 1)
+        self._uncounted = (length - left - done * accumulation) / length
+        return loader.epoch, done, math.ceil(left / accumulation)
 
     def _stretched(self, saved: SavedRun, steps_left: int) -> int:
         """The length of a schedule that is as far along as the saved one was, and that ends after these steps."""
@@ -194,7 +198,14 @@ class TrainerProgress:
         return int(fixed + max(1, round((length - fixed) * steps_left / left_before)))
 
     def _note_epoch_end(self) -> None:
-        self._last_epoch_end = self._trainer.state.global_step
+        state = self._trainer.state
+        if self._uncounted and self._prepared and not (loader := self._prepared.saved()).position["in_epoch"]:
+            state.epoch = float(loader.epoch)
+        self._last_epoch_end, self._uncounted = state.global_step, 0.0
+
+    def _count_the_rest(self) -> None:
+        if self._uncounted:
+            self._trainer.state.epoch = round(self._trainer.state.epoch + self._uncounted, 12)
 
     def _finish_saved_epoch(self, ignore_keys_for_eval: Any) -> None:
         """Stock goes straight to the next epoch, and a plateau scheduler or early stopping misses an evaluation."""

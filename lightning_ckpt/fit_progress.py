@@ -41,14 +41,16 @@ class FitProgress(msgspec.Struct):
 
 def capture(trainer: Any) -> dict[str, Any]:
     streams, fit_loop = GlobalStreams().state_dict(), trainer.fit_loop
-    if trainer.is_global_zero:
-        streams[_SEED] = os.environ.get(_SEED_VARIABLE)
     batches = fit_loop.epoch_loop.batch_progress.current
     at_batch_end = trainer.training and batches.completed < batches.processed
     in_validation = trainer.validating and trainer.state.fn == "fit"
     due = (at_batch_end and _validation_follows(fit_loop.epoch_loop)) or (
         in_validation and trainer.lightning_module._current_fx_name != "on_validation_end"
     )
+    if due and in_validation and trainer.strategy._streams_before_validation is not None:
+        streams = trainer.strategy._streams_before_validation
+    if trainer.is_global_zero:
+        streams[_SEED] = os.environ.get(_SEED_VARIABLE)
     entries = {RANDOM: streams, VALIDATION_DUE: due}
     if loaders_of(fit_loop._combined_loader) is not None:
         entries[PROGRESS] = msgspec.structs.asdict(_progress_of(trainer, at_batch_end or in_validation))

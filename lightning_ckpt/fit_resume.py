@@ -151,6 +151,7 @@ class FitResume:
         stock(loop, fetcher)
         fit_loop._restarting = loop._restarting = loop.val_loop._restarting = False
         if self.is_in_epoch and self._batch_end_is_due:
+            self._trainer.strategy._streams_before_validation = GlobalStreams().state_dict()
             with shadowed(loop, _should_check_val_fx=lambda _: self._validation_is_due):
                 loop.on_advance_end(fetcher)
 

@@ -10,6 +10,7 @@ from lightning_ckpt.fit_resume import FitResume
 from lightning_ckpt.resuming import path_to_resume_from
 from lightning_ckpt.train_loaders import TrainLoaders
 from lightning_ckpt.trainer_strategy import is_on
+from sharded_ckpt.integration.state import GlobalStreams
 
 
 def _resume_of(loop: Any) -> FitResume | None:
@@ -63,7 +64,10 @@ def start_epoch(stock: Callable[[Any, Any], None], loop: Any, data_fetcher: Any)
 
 
 def validates_now(stock: Callable[..., bool], loop: Any, *args: Any, **kwargs: Any) -> bool:
-    return ((resume := _resume_of(loop)) is None or not resume.has_validated_here()) and stock(loop, *args, **kwargs)
+    is_due = ((resume := _resume_of(loop)) is None or not resume.has_validated_here()) and stock(loop, *args, **kwargs)
+    if is_due and is_on(loop.trainer) and not loop.trainer.validating:
+        loop.trainer.strategy._streams_before_validation = GlobalStreams().state_dict()
+    return is_due
 
 
 def end_epoch(stock: Callable[[Any], None], fit_loop: Any) -> None:

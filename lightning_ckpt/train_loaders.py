@@ -94,7 +94,8 @@ class TrainLoaders:
 
     def _note(self, combined: Any, number: int, drawn: dict[str, Any]) -> None:
         cycled = list(getattr(combined._iterator, "_consumed", ()))
-        self._marks.append(_Fetch(number, [each.mark() for each in self.trackers], cycled, drawn))
+        marks = list(map(LoaderTracker.mark, self.trackers, combined._iterator.iterators))
+        self._marks.append(_Fetch(number, marks, cycled, drawn))
 
     def after(self, batches: int | None) -> LoadersAt:
         """After that many of the epoch's batches, or as near as is known. By default, after the last."""

@@ -56,6 +56,7 @@ class TrainerCheckpointing(Checkpointing):
     _resume: Resume | None = None
     _stock_view = ViewOfAResume(str)
     _saving_callback: Any = None
+    _streams_before_validation: Any = None  # for a save in the middle of one, which a resume repeats
     # From a resume's start to the end of its first epoch.
     _fit_resume: FitResume | None = None
     _resumes_from: Any = None  # the path, until it is opened

@@ -13,6 +13,7 @@ from sharded_ckpt.adapters.loaders.sampler_state import Generators, global_state
 from sharded_ckpt.adapters.loaders.samplers import has_own_state, length_of
 from sharded_ckpt.adapters.loaders.tracker import LoaderTracker, Mark
 from sharded_ckpt.adapters.loaders.tracking import track
+from sharded_ckpt.adapters.loaders.training_pass import Visit, in_training, worth_keeping
 from sharded_ckpt.adapters.schedule_length import as_built, rescaled, shape_of
 from sharded_ckpt.state.tree import DATA_POSITION
 
@@ -22,6 +23,7 @@ __all__ = [
     "LoaderTracker",
     "Mark",
     "Position",
+    "Visit",
     "accumulation_for",
     "as_built",
     "cannot_keep",
@@ -30,6 +32,7 @@ __all__ = [
     "global_states",
     "global_streams_kept",
     "has_own_state",
+    "in_training",
     "is_loader",
     "is_torchdatas",
     "keeps_its_own_place",
@@ -40,4 +43,5 @@ __all__ = [
     "set_deepspeed_accumulation",
     "shape_of",
     "track",
+    "worth_keeping",
 ]

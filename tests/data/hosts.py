@@ -239,6 +239,9 @@ def with_trainer(leg, **arguments):
             has_run_out = train_dataloader not in train_dataloader.gradient_state.dataloader_references
             model.note_step(state.global_step + 1, train_dataloader.iteration - has_run_out, optimizer)
 
+        def on_epoch_end(self, args, state, control, **_):
+            assert state.epoch % 1 == 0 or control.should_training_stop or args.max_steps > 0
+
         def on_step_end(self, args, state, control, **_):
             epochs.append(state.epoch)
             control.should_save = leg.saves_at(state.global_step)

@@ -250,3 +250,19 @@ def test_a_tuners_callback_may_load_in_the_middle_of_a_resumed_fit(tmp_path):
         return fit(Tuned(), tmp_path / "a.ckpt", [Finds(num_training_steps=3, update_attr=False)]).global_step
 
     assert ranks.run(1, job) == [12]
+
+
+def test_a_validation_that_an_exception_interrupted_is_repeated_exactly(tmp_path):
+    class Fails(Events):
+        def validation_step(self, batch):
+            super().validation_step(batch)
+            raise InterruptedError
+
+    def job():
+        fit(whole := Events())
+        with pytest.raises(InterruptedError):
+            fit(Fails(), None, [stock.OnExceptionCheckpoint(tmp_path)])
+        fit(resumed := Events(), tmp_path / "on_exception.ckpt")
+        assert resumed.events == whole.events[5:]
+
+    ranks.run(1, job)

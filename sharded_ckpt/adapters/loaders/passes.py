@@ -1,6 +1,7 @@
 """One pass over a loader: what it has handed out, and the iterator that keeps count."""
 
 import copy
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,20 +14,31 @@ import xxhash
 
 from sharded_ckpt.adapters.loaders.position import Position, States
 from sharded_ckpt.adapters.loaders.sampler_state import Generators, global_states
+from sharded_ckpt.adapters.loaders.training_pass import Visit
 from sharded_ckpt.memory import bytes_of
 from sharded_ckpt.state.tree import MAX_TREE_DEPTH
 
 _RECENT_BATCHES = 256  # more than workers fetch ahead
 
 
-class PassRecord:
+class PassRecord(Visit):
     """Outlives the iterator, whose workers must end when the script drops it."""
 
     def __init__(self, start: Position) -> None:
+        super().__init__()
+        self.iterator: Callable[[], object] = lambda: None  # a weak reference
         self.start, self.count, self.skipped = start, start.batches, 0
-        self.finished = self.needs_own_state = False
+        self.needs_own_state = False
         self.indices: deque[tuple[int, Any]] = deque(maxlen=_RECENT_BATCHES)
         self.expect(0)
+
+    @property
+    def is_open(self) -> bool:
+        return not self.finished and self.iterator() is not None
+
+    def note_batch(self) -> None:
+        super().note_batch()
+        self.count += 1
 
     def expect(self, lookahead: int) -> None:
         """Call before the first batch, with how many a host may have taken and not yet trained on."""
@@ -55,14 +67,14 @@ class CountedBatches(Iterator[Any]):
     def __init__(
         self, loader: Any, record: PassRecord, batches: Iterator[Any], fetched_ahead: tuple[int, States] | None = None
     ) -> None:
-        self._loader, self._record, self._batches = loader, record, batches
-        self._as_made = batches
+        self._loader, self.record, self._batches = loader, record, batches
+        self._as_made, record.iterator = batches, weakref.ref(self)
         self._refetches, self._refetch_streams = fetched_ahead or (0, States())
         self.watches_draws = False
         self.before_first: Callable[[], Iterator[Any]] | None = None  # gives the batches in place of the above
 
     def __next__(self) -> Any:
-        record = self._record
+        record = self.record
         if self.before_first is not None:
             start, self.before_first = self.before_first, None
             self._batches = start()
@@ -72,7 +84,7 @@ class CountedBatches(Iterator[Any]):
             record.finished = True
             record.keep_own_state(self._loader)
             raise
-        record.count += 1
+        record.note_batch()
         record.keep_own_state(self._loader)
         return batch
 
@@ -84,7 +96,7 @@ class CountedBatches(Iterator[Any]):
                 batch = next(self._batches)
             if self._refetches > 0:
                 self._refetches, self._refetch_streams = self._refetches - 1, global_states()
-        self._record.fetch_draws.append((self._record.count, drawn))
+        self.record.fetch_draws.append((self.record.count, drawn))
         return batch
 
     def __len__(self) -> int:

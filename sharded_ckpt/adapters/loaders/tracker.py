@@ -24,6 +24,7 @@ from sharded_ckpt.adapters.loaders.sampler_state import (
 )
 from sharded_ckpt.adapters.loaders.samplers import SamplerStack, has_own_state, length_of
 from sharded_ckpt.adapters.loaders.streams import StreamView, is_datasets_stream
+from sharded_ckpt.adapters.loaders.training_pass import in_training, worth_keeping
 from sharded_ckpt.ranks.assembly import global_rank
 from sharded_ckpt.state.tree import map_tree
 
@@ -33,6 +34,11 @@ class Mark(NamedTuple):
 
     record: PassRecord | None
     batches: int
+
+    @staticmethod
+    def after(record: PassRecord | None, batches: int) -> "Mark":
+        """Once that pass had given this many."""
+        return Mark(record, 0 if record is None else min(record.start.batches + batches, record.count))
 
 
 class LoaderTracker:
@@ -44,12 +50,13 @@ class LoaderTracker:
         self.lookahead = 0  # how many batches it may have taken and not yet trained on
         self.is_prefetched = False  # whether it takes a batch before it trains on the last
         self.unsharded: tuple[Any, int, int] | None = None  # see `StreamView`
-        self.on_passes_restored: Callable[[int], None] = lambda passes: None
+        self.on_passes_restored: Callable[[int], None] | None = None  # if it tells the sampler the epoch by counting
         self.heartbeat: Callable[[bool], object] | None = None  # told while a stream is skipped, and when that is done
         self._pending: Position | None = None
         self._must_skip = self._was_met_late = self._is_stream_waiting = False
         self._passes = self._batches_to_skip = 0
-        self._record: PassRecord | None = None
+        self._records: list[PassRecord] = []
+        self._resumed: tuple[Position, PassRecord] | None = None  # until that pass proves to be more than a look
         self._newest_indices: PassRecord | None = None
         self._first_integers = integers_of(self._holders(self.view()))
 
@@ -66,22 +73,24 @@ class LoaderTracker:
         is_indexed = iterates_as_stock(loader) and not isinstance(loader.dataset, IterableDataset)
         return SamplerStack(loader, readers) if is_indexed else StreamView(loader, readers, self.unsharded)
 
-    def mark(self) -> Mark:
-        return Mark(self._record, 0 if self._record is None else self._record.count)
+    def mark(self, iterator: Any = None) -> Mark:
+        """Of one of the loader's iterators. By default, of the one that seems to be trained on."""
+        record = iterator.record if isinstance(iterator, CountedBatches) else in_training(self._records)
+        return Mark(record, 0 if record is None else record.count)
 
-    def mark_after(self, batches: int) -> Mark:
-        """Once the present pass had given this many."""
-        record = self._record
-        return Mark(record, 0 if record is None else min(record.start.batches + batches, record.count))
+    @property
+    def newest_record(self) -> PassRecord | None:
+        return self._records[-1] if self._records else None
 
     def position(self, mark: Mark | None = None) -> Position:
         """By default, just after the last batch that the loader gave."""
+        self._undo_look()
         record, batches = mark or self.mark()
         if self._pending is not None or record is None or (mark is None and record.finished):
             return self.position_between_epochs() if self._pending is None else self._pending
-        position = record.position(batches)
+        position, record.was_used_in_earnest = record.position(batches), True
         if record.needs_own_state and position.own_state is None:
-            if record is self._record and batches == record.count:
+            if record is self.newest_record and batches == record.count:
                 position.own_state = self.loader.state_dict()
             elif isinstance(self.view(), SamplerStack):
                 position.obstacle = "its loader had gone beyond the last batch that was trained on"
@@ -94,8 +103,8 @@ class LoaderTracker:
         view = self.view()
         position = self._new_position(view)
         position.in_epoch, position.generators = False, Generators(self._holders(view)).own_states()
-        if self._record is not None and self._record.needs_own_state and not is_datasets_stream(view.dataset):
-            kept = self._record.own_states
+        if (record := self.newest_record) and record.needs_own_state and not is_datasets_stream(view.dataset):
+            kept = record.own_states
             position.own_state = kept[-1][1] if kept else self.loader.state_dict()
         return position
 
@@ -123,8 +132,9 @@ class LoaderTracker:
     def restore_epoch(self, saved: Position) -> None:
         """Only the counters that say which epoch it is. The next pass starts at its beginning."""
         view = self.view()
-        self._pending, self._record, self._passes = None, None, saved.passes
-        self.on_passes_restored(saved.passes)
+        self._pending, self._resumed, self._records, self._passes = None, None, [], saved.passes
+        if self.on_passes_restored is not None:
+            self.on_passes_restored(saved.passes)
         epochs = {name: value for name, value in saved.counters.items() if is_epoch(name) or "initial_seed" in name}
         set_integers(self._holders(view), epochs)
 
@@ -173,7 +183,7 @@ class LoaderTracker:
         if (iterator := under_way.iterator_of(self.loader)) is None:
             return False
         view = self.view()
-        record = self._record = PassRecord(self._new_position(view))
+        self._records = [record := PassRecord(self._new_position(view))]
         record.count, self._passes = iterator._num_yielded, 1
         under_way.keep_count(iterator, record)
         if isinstance(view, SamplerStack):
@@ -183,7 +193,7 @@ class LoaderTracker:
 
     def iterate(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """In place of the loader's `__iter__`, which is `start`."""
-        view = self.view()
+        view, is_second_try = self.view(), self._undo_look()
         saved = self._position_to_start_at(view)
         if isinstance(view, SamplerStack):
             record, inner = self._start_indexed(view, saved, start)
@@ -192,8 +202,11 @@ class LoaderTracker:
             if saved is None:
                 with Generators(view.layers).watched(record.start.draws.setdefault("loader", {})):
                     inner = start()
-        self._record, self._pending, self._newest_indices, self._batches_to_skip = record, None, None, 0
-        record.start.passes, self._passes = self._passes, self._passes + 1
+        self._records, self._pending, self._newest_indices = [*worth_keeping(self._records), record], None, None
+        record.start.passes, self._passes, self._batches_to_skip = self._passes, self._passes + 1, 0
+        self._resumed = None if saved is None or is_second_try or self.lookahead else (saved, record)
+        if is_second_try and self.on_passes_restored is not None:
+            self.on_passes_restored(self._passes)
         record.expect(self.lookahead)
         batches = CountedBatches(self.loader, record, inner, None if saved is None else saved.fetched_ahead)
         batches.watches_draws = self.is_prefetched and not getattr(self.loader, "num_workers", 0)
@@ -245,10 +258,24 @@ class LoaderTracker:
                 state = stock()
             self._drop_iterator()
             return state
-        skipped = 0 if self._record is None else self._record.skipped  # it did not see these batches
+        skipped = getattr(self.newest_record, "skipped", 0)  # it did not see these batches
         counts = ("_num_yielded", "_sampler_iter_yielded", "_snapshot_step")
         state = stock()
         return map_tree(state, lambda path, leaf: leaf + skipped if path[-1] in counts else leaf) if skipped else state
+
+    def _undo_look(self) -> bool:
+        """A script that takes one batch to look at after a load still gets the rest of the epoch. Only once."""
+        if self._resumed is None or not (record := self._resumed[1]).is_a_look or record.is_open:
+            return False
+        saved, self._resumed = self._resumed[0], None
+        if self.on_passes_restored is None and self._has_moved_on(saved):
+            return False
+        self.resume(saved, must_skip=self._must_skip)
+        return True
+
+    def _has_moved_on(self, saved: Position) -> bool:
+        now = integers_of(self._holders(self.view()))
+        return any(now.get(name, 0) > each for name, each in saved.counters.items() if is_epoch(name))
 
     def _position_to_start_at(self, view: SamplerStack | StreamView) -> Position | None:
         saved, loader, holders = self._pending, self.loader, self._holders(view)
@@ -262,9 +289,7 @@ class LoaderTracker:
         if saved is None:
             return None
         self._drop_iterator()
-        now = integers_of(holders)
-        has_moved_on = any(now.get(name, 0) > each for name, each in saved.counters.items() if is_epoch(name))
-        if saved.in_epoch and not has_moved_on:
+        if saved.in_epoch and not self._has_moved_on(saved):
             return saved
         # The epoch had ended, or the script has gone on to the next.
         self._pending = None

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ def keep_count(iterator: Any, record: PassRecord) -> None:
     record.finished = bool(getattr(iterator, "_finished", False))
     if not hasattr(iterator, "_finished") and iterator._persistent_workers:
         record.finished = not iterator._tasks_outstanding and not any(iterator._workers_status)
+    record.iterator, record.was_used_in_earnest = weakref.ref(iterator), True
     iterator.__class__, iterator._sharded_ckpt = _counting(iterator.__class__), record
 
 
@@ -82,7 +84,7 @@ def _counting(kind: Any) -> type:
         except StopIteration:
             record.finished = True
             raise
-        record.count += 1
+        record.note_batch()
         return batch
 
     return type(kind.__name__, (kind,), {"__next__": count})
