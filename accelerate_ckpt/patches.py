@@ -28,6 +28,7 @@ ACCELERATOR = PatchTable(
     {
         "accelerator": [
             Patch("Accelerator.__init__", "self", "switching.init"),
+            Patch("Accelerator.prepare", "self", "switching.prepare"),
             Patch("Accelerator.save_state", "self output_dir", "switching.save_state"),
             Patch("Accelerator.load_state", "self input_dir", "switching.load_state"),
             Patch(
@@ -51,6 +52,7 @@ TRAINER = PatchTable(
     {
         "trainer_utils": [Patch("get_last_checkpoint", "folder", "trainer.get_last_checkpoint", in_place=True)],
         "trainer": [
+            Patch("Trainer.__init__", "self model args", "trainer.init"),
             Patch("Trainer.train", "self resume_from_checkpoint", "trainer.train"),
             Patch("Trainer._maybe_log_save_evaluate", "self tr_loss grad_norm model trial epoch ignore_keys_for_eval"),
             Patch("Trainer._save_checkpoint", "self model trial", "trainer.dispatch"),
@@ -94,3 +96,5 @@ def attach(module: ModuleType) -> None:
         table.apply(module)
     if module.__name__ == "accelerate.commands.config.config_args":
         LAUNCHER.watch()
+    elif module.__name__ == "accelerate.accelerator":
+        TRAINER.watch()  # a Trainer makes its Accelerator only once its own `__init__` has begun

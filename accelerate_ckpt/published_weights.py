@@ -15,7 +15,7 @@ from accelerate_ckpt import peft_weights
 from accelerate_ckpt.patches import WEIGHT_WRITERS
 from sharded_ckpt.integration.checkpoints import HostCheckpoints
 from sharded_ckpt.integration.patching import shadowed
-from sharded_ckpt.integration.state import Model, StoredTensor, capture_module, is_dense
+from sharded_ckpt.integration.state import Model, StoredTensor, capture_module, is_dense, is_quantised
 from sharded_ckpt.integration.stock import Conversion, TracedTensor, converted_back, traced
 
 Published = dict[str, dict[str, Conversion | torch.Tensor]]  # by file, and by the name in it
@@ -25,11 +25,13 @@ _PUBLISHED_FILE = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors
 
 def can_be_traced(model: Any, weights: Mapping[str, Any]) -> bool:
     """Quantised and offloaded models, and those that transformers shards, are saved from the model itself."""
-    is_quantised = getattr(model, "hf_quantizer", None) is not None and not peft_weights.is_peft(model)
+    has_quantiser = getattr(model, "hf_quantizer", None) is not None and not peft_weights.is_peft(model)
     is_offloaded = not {"cpu", "disk"}.isdisjoint(getattr(model, "hf_device_map", {}).values())
     is_distributed = getattr(getattr(model, "config", None), "distributed_config", None) is not None
-    is_ordinary = not (is_quantised or is_offloaded or is_distributed or _saves_in_its_own_way(model))
-    return is_ordinary and all(map(is_dense, weights.values()))
+    is_ordinary = not (has_quantiser or is_offloaded or is_distributed or _saves_in_its_own_way(model))
+    return is_ordinary and all(
+        is_dense(each) and (peft_weights.is_peft(model) or not is_quantised(each)) for each in weights.values()
+    )
 
 
 def _saves_in_its_own_way(model: Any) -> bool:

@@ -14,6 +14,7 @@ from accelerate_ckpt.state_checkpoints import StateCheckpoints, checkpoints_of
 from sharded_ckpt import CheckpointError
 from sharded_ckpt.integration import switches
 from sharded_ckpt.integration.checkpoints import saver
+from sharded_ckpt.integration.state import require_supported
 from sharded_ckpt.integration.versions import require_version
 
 _UNSUPPORTED = ("XLA", "MEGATRON_LM")
@@ -45,6 +46,14 @@ def init(stock: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any
     stock(accelerator, *args, **kwargs)
     if switched_on:
         switch_on(accelerator, {})
+
+
+def prepare(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    known = len(accelerator._optimizers)
+    prepared = stock(accelerator, *args, **kwargs)
+    if checkpoints_of(accelerator) is not None and len(accelerator._optimizers) > known:
+        require_supported(accelerator._models, accelerator._optimizers)
+    return prepared
 
 
 def save_state(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:

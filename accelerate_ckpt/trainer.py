@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from accelerate_ckpt.jit_checkpoint import jit_checkpoint_at_one_step
@@ -14,9 +14,19 @@ from accelerate_ckpt.trainer_folder import NAME, PRODUCER, STOCK_FILES, override
 from accelerate_ckpt.trainer_loads import TrainerLoads
 from accelerate_ckpt.trainer_progress import TrainerProgress
 from accelerate_ckpt.trainer_saves import TrainerSaves
+from sharded_ckpt.integration import switches
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, Status, saver, warn
 from sharded_ckpt.integration.patching import preceded, shadowed, version_of
 from sharded_ckpt.integration.versions import require_version
+
+
+def init(stock: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Stock refuses to save the optimizer of a model that transformers has sharded as it loaded. We can save it."""
+    given = dict(zip(("model", "args"), args, strict=False)) | kwargs
+    is_sharded = getattr(given.get("model"), "is_distributed_loading_by_transformers", False) is True
+    is_ours = is_sharded and given.get("args") is not None and switches.from_accelerate_config() is not None
+    with shadowed(given["args"], save_only_model=True) if is_ours else nullcontext():
+        stock(trainer, *args, **kwargs)
 
 
 def train(

@@ -16,6 +16,15 @@ from sharded_ckpt.integration.stock import StockFiles, plainly_named, respelled,
 
 
 class FabricCheckpointing(Checkpointing):
+    def setup_module_and_optimizers(self, *args: Any, **kwargs: Any) -> Any:
+        module, optimizers, *_ = prepared = super().setup_module_and_optimizers(*args, **kwargs)  # type: ignore[misc]
+        self._require_supported(module, optimizers)
+        return prepared
+
+    def setup_module(self, module: nn.Module) -> Any:
+        self._require_supported(prepared := super().setup_module(module), [])  # type: ignore[misc]
+        return prepared
+
     def save_checkpoint(
         self,
         path: PathLike,

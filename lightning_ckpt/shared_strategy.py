@@ -13,7 +13,15 @@ from sharded_ckpt import CheckpointNotFoundError, RankLostError
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, PathLike, saver, warn
 from sharded_ckpt.integration.patching import shadowed
 from sharded_ckpt.integration.resume import Resume
-from sharded_ckpt.integration.state import Model, StoredTensor, contains, frozen_names, is_module, is_sharded
+from sharded_ckpt.integration.state import (
+    Model,
+    StoredTensor,
+    contains,
+    frozen_names,
+    is_module,
+    is_sharded,
+    require_supported,
+)
 from sharded_ckpt.integration.stock import StockFiles, stock_spelling
 
 # Rank 0 waits this long for ranks that a script may have left out, and after an exception for ranks that may be stuck.
@@ -112,6 +120,10 @@ class Checkpointing(ABC):
             if self.is_global_zero:  # type: ignore[attr-defined]
                 warn(f"Not every rank saved {path} in time, so it has only rank 0's buffers and random streams.")
                 host.alone().save_over_stock(path, tree, {}, stock_files=file)
+
+    def _require_supported(self, module: nn.Module, optimizers: list[Any]) -> None:
+        if not self._own_io_does("save_checkpoint"):
+            require_supported([module], optimizers)
 
     def _frozen_to_leave_out(self, model: Model) -> list[str]:
         if not getattr(self, "exclude_frozen_parameters", False):

@@ -271,6 +271,8 @@ class TrainerCheckpointing(Checkpointing):
         super().on_train_start()  # type: ignore[misc]
         if will_requeue(trainer := self.lightning_module.trainer):
             self._save_point = SavePoint(self._host.given)
+        if trainer.checkpoint_callbacks:
+            self._require_supported(self.model, self.optimizers)
         self._frozen_parts = FrozenParts(self.lightning_module)
         self._takes_batches_itself = type(trainer.fit_loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
         if self._fit_resume is not None and self._fit_resume.is_ready_to_train:

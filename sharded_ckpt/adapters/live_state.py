@@ -18,6 +18,7 @@ from sharded_ckpt.adapters.random_streams import GeneratorStream
 from sharded_ckpt.adapters.registry import access_to, unwrap
 from sharded_ckpt.adapters.schedule_length import shape_of
 from sharded_ckpt.adapters.tensors import is_dense
+from sharded_ckpt.adapters.torch import pipelining
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.planning.boxes import KeyPath, dotted
 from sharded_ckpt.state.shards import Peers
@@ -32,6 +33,8 @@ def stateful(value: Any) -> Any:
         return GeneratorStream(value)
     if is_loader(value) and not keeps_its_own_place(value):
         return LoaderEntry(value)
+    if (stages := pipelining.model_in(value)) is not None:
+        return stages
     has_both = callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
     return value if has_both else None
 
@@ -56,8 +59,8 @@ class LiveState:
         self.models: dict[KeyPath, Model] = {}
         self.replicas: dict[Hashable, Peers] = {}
         for path, leaf in self.objects.items():
-            if isinstance(leaf, nn.Module):
-                self.models[path] = unwrap(leaf)
+            if isinstance(found := stateful(leaf), nn.Module):
+                self.models[path] = unwrap(found)
                 self.replicas |= self.models[path].replicas
 
     @functools.cached_property

@@ -9,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from sharded_ckpt.adapters.quantised import loading
+from sharded_ckpt.adapters.quantised.pieces import local_from, portion_of, shape_and_dtype
 from sharded_ckpt.adapters.tensors import Ties, is_dense, shards_of
 from sharded_ckpt.errors import CheckpointError, CheckpointMismatchError
 from sharded_ckpt.memory import copy_values, overlaps_itself, prefer_huge_pages
@@ -16,7 +18,8 @@ from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import KeyPath, dotted, whole
 from sharded_ckpt.state.shards import Shards, StandIn
 from sharded_ckpt.state.stored import AnyTensor, SharedMemory, StoredTensor, ViewOfMemory, Want, map_stored
-from sharded_ckpt.state.tree import Copies, with_prefix_renamed
+from sharded_ckpt.state.subclasses import is_quantised
+from sharded_ckpt.state.tree import Copies, is_stored_quantised, walk, with_nodes, with_prefix_renamed
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -48,6 +51,7 @@ class Findings:
     unexpected: defaultdict[Hashable, list[str]] = field(default_factory=lambda: defaultdict(list))
     cast: list[str] = field(default_factory=list)
     borrowed: list[str] = field(default_factory=list)  # per-rank values taken from another rank
+    requantised: list[str] = field(default_factory=list)
     divided_again: list[str] = field(default_factory=list)  # entries that lose nothing by that
     notes: list[str] = field(default_factory=list)  # anything else that could not carry over
     inexact: list[str] = field(default_factory=list)  # errors that only the values show, unless `strict` is off
@@ -112,11 +116,18 @@ class LoadPlan:
     def fill(self, path: KeyPath, live: torch.Tensor, saved: Any, *, trained: bool = False) -> None:
         """Load in place. A `trained` tensor, unlike a buffer, cannot make do with another rank's value."""
         try:
+            if is_quantised(live):
+                self._fill_quantised(path, live, saved)
+                return
             shards = shards_of(live)
         except CheckpointError as error:
             self.problem(path, f"cannot be loaded in place: {error}")
             return
         if not self.fits(path, shards, saved):
+            return
+        if is_stored_quantised(saved):
+            for each in (shards, *getattr(live, "mirrors", ())):
+                self.fill_shards(path, each, saved, trained=trained)
             return
         first_path, first_saved = self._ties.first(live, shards, (path, saved))
         if first_path != path:
@@ -130,13 +141,17 @@ class LoadPlan:
             else:
                 self._request(mirror, saved)
 
+    def _fill_quantised(self, path: KeyPath, live: torch.Tensor, saved: Any) -> None:
+        if self.fits(path, Shards(tuple(live.shape), live.dtype, (), (), ()), saved) and (portion := portion_of(live)):
+            loading.fill_local(self, path, local_from(live), [(portion, saved)])
+
     def fits(self, path: KeyPath, shards: Shards, saved: Any) -> bool:
-        if not is_saved_tensor(saved):
+        if not is_saved_tensor(saved) and not is_stored_quantised(saved):
             self.problem(path, f"is a tensor here, but a {type(saved).__name__} in the checkpoint. Pass None instead.")
-        elif tuple(saved.shape) != shards.shape:
+        elif (shape := shape_and_dtype(saved)[0]) != shards.shape:
             self.problem(
                 path,
-                f"has shape {list(shards.shape)} here, but {list(saved.shape)} in the checkpoint. "
+                f"has shape {list(shards.shape)} here, but {list(shape)} in the checkpoint. "
                 "Build it as it was when saved.",
             )
         elif any(map(overlaps_itself, shards.views)):
@@ -145,7 +160,10 @@ class LoadPlan:
             return True
         return False
 
-    def fill_shards(self, path: KeyPath, shards: Shards, saved: AnyTensor, *, trained: bool) -> None:
+    def fill_shards(self, path: KeyPath, shards: Shards, saved: Any, *, trained: bool) -> None:
+        if is_stored_quantised(saved):
+            loading.fill_decoded(self, path, shards, saved)
+            return
         if isinstance(saved, StoredTensor) and saved.borrowed:
             if trained:
                 self.problem(
@@ -200,6 +218,8 @@ class LoadPlan:
 
     def materialize(self, tree: Any) -> Any:
         """A stored tree with new CPU tensors, which stay tied."""
+        if found := {path: loading.rebuilt(self, path, each) for path, each in walk(tree, is_stored_quantised)}:
+            tree = with_nodes(tree, found)
         return map_stored(tree, self.shared_fresh, self.copies)
 
     def _request(self, shards: Shards, saved: AnyTensor) -> None:

@@ -12,12 +12,14 @@ from torch import nn
 from sharded_ckpt.adapters.load_plan import LoadPlan, for_training, is_saved_tensor
 from sharded_ckpt.adapters.model import Model
 from sharded_ckpt.adapters.own_loading import Incompatible, call_load_state_dict, run_own_loading
+from sharded_ckpt.adapters.quantised.four_bit import four_bit_layers, install_scales
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
 from sharded_ckpt.adapters.torch.dtensor import is_sharding_hook
 from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.state.shards import StandIn
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import as_module
+from sharded_ckpt.state.subclasses import is_quantised
+from sharded_ckpt.state.tree import as_module, is_stored_quantised
 
 _LOADING_METHODS = ("load_state_dict", "_load_from_state_dict")
 _HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
@@ -44,16 +46,26 @@ def restore(model: Model, path: KeyPath, stored: Any, plan: LoadPlan) -> None:
         live = {name: _origin(each) for name, each in module.state_dict().items()}
         parameters = {identity(each) for each in module.parameters() if _has_shape(each)}
         own_memory = parameters | {identity(each) for each in module.buffers() if _has_shape(each)}
+        layers = four_bit_layers(module)
         loaders = [each for submodule in module.modules() for each in _loading_code_of(submodule)]
     # A lazy module that had never run when it was saved has nothing to load.
     unshaped = {name for name, each in stored.items() if torch.nn.parameter.is_lazy(each)}
     stored = {name: each for name, each in stored.items() if name not in unshaped} if unshaped else stored
+    for prefix, layer in layers.items():
+        if scales := {name.removeprefix(prefix): each for name, each in stored.items() if name.startswith(prefix)}:
+            live, stored = (
+                {name: each for name, each in side.items() if not name.startswith(prefix)} for side in (live, stored)
+            )
+            plan.after.append(functools.partial(install_scales, layer, plan.materialize(scales)))
     fits = live.keys() == stored.keys() and not any(_differ_in_shape(live[name], stored[name]) for name in live)
     is_users = any(not str(getattr(each, "__module__", "")).startswith("torch.") for each in loaders)
     # torch's own code, such as BatchNorm's, does nothing but copy unless it has names or shapes to migrate.
     if not model.cannot_load and (is_users or (loaders and not fits)):
         plan.findings.ran_loading_code |= is_users or any(name.endswith("_extra_state") for name in stored)
         made = {name: each for name, each in live.items() if is_sharded(each) and identity(each) not in own_memory}
+        made |= {
+            name: each for name, each in live.items() if is_quantised(each) or is_stored_quantised(stored.get(name))
+        }
         missing, unexpected = _through_own_code(model, path, stored, metadata, made, plan)
     else:
         plan.before += map(for_training, model.before_load)

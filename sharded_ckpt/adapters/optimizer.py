@@ -7,10 +7,13 @@ import torch
 from sharded_ckpt.adapters import owned_state
 from sharded_ckpt.adapters.optimizer_access import FusedTable, OptimizerAccess, State
 from sharded_ckpt.adapters.parameters import NamedParameter, ParameterNames
+from sharded_ckpt.adapters.quantised.optimizers import quantises, split_off_moments, unnested
+from sharded_ckpt.adapters.quantised.pieces import portion_in_buffer, portion_of, stored_node
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded, shards_of
 from sharded_ckpt.adapters.torchrec import table_state
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.state.shards import Peers, StandIn
+from sharded_ckpt.state.subclasses import is_quantised
 from sharded_ckpt.state.tree import RankUnion, UnclaimedState
 
 
@@ -47,7 +50,12 @@ def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hasha
     for (tensor, parts), live in zip((pair for group in groups for pair in group), contents.states, strict=True):
         # Adagrad makes state for an empty shard too, and its step count then stays at zero.
         for part in parts if live and (parts[0].flat is None or tensor.numel()) else ():
-            state[part.names[0]] = _whole(access, tensor, part, live) if part.flat is None else _cut(tensor, part, live)
+            if quantises(access.optimizer) and (part.flat is not None or is_sharded(tensor)):
+                state[part.names[0]] = _in_pieces(tensor, part, live)
+            else:
+                state[part.names[0]] = (
+                    _whole(access, tensor, part, live) if part.flat is None else _cut(tensor, part, unnested(live))
+                )
         # State that is computed from equal gradients should be equal too.
         if replicas and not is_sharded(tensor) and (peers := replicas.get(identity(tensor))):
             replicas.update({identity(each): peers for each in live.values() if is_dense(each) and each.ndim})
@@ -63,6 +71,19 @@ def capture(access: OptimizerAccess, names: ParameterNames, replicas: dict[Hasha
     return captured
 
 
+def _in_pieces(tensor: torch.Tensor, part: NamedParameter, live: State) -> RankUnion:
+    moments, rest = split_off_moments(live)
+    state = RankUnion(rest) if part.flat is None else _cut(tensor, part, rest)
+    portion = portion_of(tensor) if part.flat is None else portion_in_buffer(part.flat)
+    for key, local in moments.items():
+        if part.flat is not None and local.length != tensor.numel():
+            raise CheckpointError(
+                f"the optimizer's {key!r} for {part.names[0]} is not shaped like its flat shard. Use DDP."
+            )
+        state[key] = stored_node(tuple(part.parameter.shape), torch.float32, local, portion)
+    return state
+
+
 def _whole(access: OptimizerAccess, parameter: torch.Tensor, part: NamedParameter, live: State) -> RankUnion:
     state = UnclaimedState(live) if owned_state.is_unclaimed(access, parameter, live) else RankUnion(live)
     if not access.shared_among and not is_sharded(parameter):
@@ -70,6 +91,8 @@ def _whole(access: OptimizerAccess, parameter: torch.Tensor, part: NamedParamete
     for key, value in live.items():
         if not is_dense(value) or is_sharded(value) or not value.ndim:
             continue
+        if access.shared_among and is_quantised(value):
+            continue  # its pieces are stored by name, which serves as well
         if access.shared_among:
             state[key] = StandIn(shards_of(value)._replace(peers=access.shared_among))
         elif value.numel() != 1:

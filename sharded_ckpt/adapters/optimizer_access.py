@@ -43,6 +43,9 @@ class OptimizerAccess:
     def groups(self) -> list[dict[str, Any]]:
         return list(self.optimizer.param_groups)
 
+    def require_supported(self) -> None:
+        """Raise if this optimizer's state, once it has some, could not be saved."""
+
     def fused_tables(self) -> list[FusedTable]:
         return []
 

@@ -11,15 +11,25 @@ from sharded_ckpt.adapters.load_plan import LoadPlan, for_training, is_saved_ten
 from sharded_ckpt.adapters.optimizer import named_groups, named_tables
 from sharded_ckpt.adapters.optimizer_access import OptimizerAccess, OptimizerContents, State
 from sharded_ckpt.adapters.parameters import NamedParameter, ParameterNames
+from sharded_ckpt.adapters.quantised.loading import fill_local
+from sharded_ckpt.adapters.quantised.optimizers import (
+    is_bitsandbytes,
+    new_state,
+    quantises,
+    split_off_moments,
+    unnested,
+    with_blocks_as_pieces,
+)
+from sharded_ckpt.adapters.quantised.pieces import local_from, portion_in_buffer, portion_of
 from sharded_ckpt.adapters.tensors import is_dense, is_sharded
 from sharded_ckpt.adapters.torch import dtensor
 from sharded_ckpt.adapters.torchrec import table_state
 from sharded_ckpt.errors import some
 from sharded_ckpt.memory import prefer_huge_pages
 from sharded_ckpt.planning.boxes import KeyPath, dotted
-from sharded_ckpt.state.shards import Flat, zero_around
+from sharded_ckpt.state.shards import Flat, Shards, zero_around
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import ENGINE_STATE, is_optimizer, map_leaves
+from sharded_ckpt.state.tree import ENGINE_STATE, is_optimizer, is_stored_quantised, map_leaves
 
 # How this process runs the optimizer, which is no part of its state.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
@@ -41,6 +51,7 @@ class OptimizerRestore:
         for name, saved in self._weights.items():
             self._ties.setdefault(id(saved), []).append(name)
         self._state: Mapping[Any, Any] = {}
+        self._optimizer: Any = None
         self._counters: set[Any] = {"step"}
 
     @for_training
@@ -58,6 +69,7 @@ class OptimizerRestore:
             if any(part.names[0].startswith("#") for part in parts):
                 plan.problem(path, "is stored by parameter name. Add its model to the state, to supply the names.")
                 return []
+        self._optimizer = access.optimizer
         self._find_counters()
 
         live = access.contents()
@@ -137,12 +149,66 @@ class OptimizerRestore:
         for key, value in saved.items():
             if isinstance(value, StoredTensor):
                 saved[key] = self._plan.fresh(value, getattr(live.get(key), "device", "cpu"))
-        return {**live, **self._plan.materialize(saved)}
+            elif key == "lr" and torch.is_tensor(live.get(key)) and quantises(self._optimizer):
+                saved[key] = torch.full_like(live[key], value)  # torchao's steps take no other
+        # DeepSpeed finds a group of experts' ranks by its name, which has the present expert-parallel size in it.
+        return {**live, **self._plan.materialize(saved), **({"name": live["name"]} if live.get("moe") else {})}
 
     def _build(
         self, tensor: torch.Tensor, parts: list[NamedParameter], keys: list[str | None], current: State, group: State
     ) -> State:
-        saved = [self._state.get(key) or {} for key in keys]
+        saved, quantising = [self._state.get(key) or {} for key in keys], quantises(self._optimizer)
+        if is_bitsandbytes(self._optimizer) and parts[0].flat is not None:
+            saved, current = list(map(with_blocks_as_pieces, saved)), unnested(current)
+        is_in_pieces = any(is_stored_quantised(value) for each in saved for value in each.values())
+        if not (is_in_pieces or quantising) or not any(saved) or not tensor.numel():
+            return self._build_ordinary(tensor, parts, keys, saved, current, group)
+        if is_bitsandbytes(self._optimizer) and parts[0].flat is None and not is_in_pieces:
+            return self._build_ordinary(tensor, parts, keys, saved, current, group)
+        return self._build_quantised(tensor, parts, keys, saved, current, group)
+
+    def _build_quantised(
+        self,
+        tensor: torch.Tensor,
+        parts: list[NamedParameter],
+        keys: list[str | None],
+        saved: list[State],
+        current: State,
+        group: State,
+    ) -> State:
+        """Where the stored moments, the live ones or both are quantised."""
+        path, is_flat = (*self._path, "state", parts[0].names[0]), parts[0].flat is not None
+        stored = {key for each in saved for key, value in each.items() if is_stored_quantised(value)}
+        if quantises(self._optimizer):
+            made = new_state(self._optimizer, group, tensor, {key for each in saved for key in each})
+            moments = split_off_moments(made)[0]
+        elif is_flat or is_sharded(tensor) or type(self._optimizer).__module__.startswith(("torch.optim", "deepspeed")):
+            made = {key: torch.zeros_like(tensor, requires_grad=False) for key in stored}
+            moments = {key: local_from(each) for key, each in made.items()}
+        else:  # an optimizer that we do not know gets its own classes back
+            made, moments = {key: self._plan.materialize(saved[0][key]) for key in stored}, {}
+        rest = [{key: value for key, value in each.items() if key not in made} for each in saved]
+        state = self._build_ordinary(tensor, parts, keys, rest, current, group)
+        for key, local in moments.items():
+            members = []
+            for part, each in zip(parts, saved, strict=True):
+                portion = portion_of(tensor) if part.flat is None else portion_in_buffer(part.flat)
+                wanted = Shards(tuple(part.parameter.shape), tensor.dtype, (), (), ())
+                if key in each and self._plan.fits((*path[:-1], part.names[0], key), wanted, each[key]) and portion:
+                    members.append((portion, each[key]))
+            fill_local(self._plan, (*path, key), local, members)
+        state.update(made)
+        return state
+
+    def _build_ordinary(
+        self,
+        tensor: torch.Tensor,
+        parts: list[NamedParameter],
+        keys: list[str | None],
+        saved: list[State],
+        current: State,
+        group: State,
+    ) -> State:
         path = (*self._path, "state", parts[0].names[0])
         state: State = {}
         if self._is_another_ranks(keys[0], saved[0]):

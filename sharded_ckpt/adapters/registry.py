@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sharded_ckpt.adapters.deepspeed import engine
+from sharded_ckpt.adapters.deepspeed import engine, experts
 from sharded_ckpt.adapters.deepspeed.optimizer import WithoutEngine
 from sharded_ckpt.adapters.libraries import is_a, loaded_class
 from sharded_ckpt.adapters.model import Model
@@ -39,7 +39,7 @@ _WRAPPERS: list[tuple[str, str, Callable[[Any, Model], nn.Module]]] = [
     ("lightning_fabric.wrappers", "_FabricModule", _child("_forward_module")),
 ]
 # What runs on the plain model's modules, for libraries that keep shards with no wrapper around them.
-_EXPOSERS = (fsdp1.require_wrapper, sharded_tensor.expose, tables.expose, engine.expose_without_engine)
+_EXPOSERS = (fsdp1.require_wrapper, sharded_tensor.expose, tables.expose, engine.expose_without_engine, experts.expose)
 # Hosts' wrappers, which only pass calls on to `.optimizer`.
 _PROXIES = [
     ("accelerate.optimizer", "AcceleratedOptimizer"),

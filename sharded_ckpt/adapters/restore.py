@@ -21,7 +21,18 @@ from sharded_ckpt.adapters.tensors import is_dense, is_sharded
 from sharded_ckpt.adapters.torchrec.moves import follow_tables
 from sharded_ckpt.planning.boxes import KeyPath, dotted
 from sharded_ckpt.state.stored import stored_tensors
-from sharded_ckpt.state.tree import DATA_POSITION, children, contains, is_optimizer, map_tree, node_at, set_node, walk
+from sharded_ckpt.state.tree import (
+    DATA_POSITION,
+    children,
+    contains,
+    is_optimizer,
+    is_plain_container,
+    is_stored_quantised,
+    map_tree,
+    node_at,
+    set_node,
+    walk,
+)
 
 
 class Restore:
@@ -159,6 +170,9 @@ class Restore:
         """The argument for an object's `load_state_dict`: the stored structure, on the live tensors' layout."""
 
         def place(path: KeyPath, saved: Any) -> Any:
+            if is_stored_quantised(saved) and is_sharded(target := node_at(live, path)):
+                self._plan.fill((*root, *path), target, saved)
+                return target
             if not is_saved_tensor(saved) or not is_dense(target := node_at(live, path)):
                 return self._plan.materialize(saved)
             # A plain tensor is not filled in place: the object may clear its own first, or share it with a model.
@@ -167,7 +181,10 @@ class Restore:
             self._plan.fill((*root, *path), target, saved)
             return target
 
-        return map_tree(stored, place, copies=self._plan.copies)
+        def enter(path: KeyPath, node: Any) -> bool:
+            return is_plain_container(node) and not is_stored_quantised(node)
+
+        return map_tree(stored, place, enter, copies=self._plan.copies)
 
 
 def _holds_optimizer_state(stored: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from sharded_ckpt.adapters.torch import dtensor, sharded_tensor
 from sharded_ckpt.state.shards import Shards, StandIn, require_memory, whole_shards
+from sharded_ckpt.state.subclasses import plain_parts, unwrapped
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ def is_sharded(value: object) -> bool:
 def shards_of(tensor: torch.Tensor) -> Shards:
     if (adapter := _sharded_adapter(type(tensor))) is not None:
         return adapter(tensor)
-    require_memory(tensor)
+    require_memory(tensor := unwrapped(tensor))
     return whole_shards(tensor)
 
 
@@ -38,7 +39,9 @@ def _sharded_adapter(kind: type) -> Callable[[Any], Shards] | None:
         return lambda stand_in: stand_in.shards
     if dtensor.is_dtensor_class(kind):
         return dtensor.shards_of
-    return sharded_tensor.shards_of if sharded_tensor.is_sharded_tensor_class(kind) else None
+    if sharded_tensor.is_sharded_tensor_class(kind):
+        return sharded_tensor.shards_of
+    return sharded_tensor.shards_by_protocol if hasattr(kind, "__create_chunk_list__") else None
 
 
 def identity(tensor: Any) -> Hashable:
@@ -48,7 +51,7 @@ def identity(tensor: Any) -> Hashable:
     whole = tensor
     if type(tensor) is not torch.Tensor:
         tensor = dtensor.local_tensor(tensor) if _sharded_adapter(tensor.__class__) is dtensor.shards_of else tensor
-        if not has_own_memory(tensor):
+        if not has_own_memory(tensor := plain_parts(tensor)[0]):
             return id(whole)
     shape = whole.shape
     memory = tensor.untyped_storage()._cdata, tensor.storage_offset()

@@ -62,7 +62,8 @@ def _bits(flat: torch.Tensor) -> torch.Tensor:
 
 def report(path_a: str, path_b: str, entries: Sequence[str], rename: Mapping[str, str], options: Options) -> Report:
     first, second = open_in_one_process(path_a, options), open_in_one_process(path_b, options)
-    tree_a, tree_b = names.with_prefixes_renamed(first.select(entries), rename), second.select(entries)
+    tree_a, tree_b = (each.with_quantised_whole(each.select(entries), decoded=True) for each in (first, second))
+    tree_a = names.with_prefixes_renamed(tree_a, rename)
     tree_b = with_aliases(tree_b, tree_a) if _is_lightnings(tree_a) != _is_lightnings(tree_b) else tree_b
     a, b = _leaves(_keyed_like(tree_b, tree_a)), _leaves(_keyed_like(tree_a, tree_b))
     common = [name for name in a if name in b]

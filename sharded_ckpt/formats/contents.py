@@ -39,6 +39,7 @@ class Origin(Protocol):
     def stock_weights(self) -> dict[str, dict[str, StoredTensor]]: ...
     def step(self) -> Step | None: ...
     def per_rank_notes(self, tree: Any) -> list[str]: ...
+    def with_quantised_whole(self, tree: dict[Any, Any], *, decoded: bool) -> dict[Any, Any]: ...
     def files_beside(self, pattern: str) -> dict[str, bytes]: ...
     def pieces(self, tensors: Sequence[AnyTensor], progress: Progress | None = None) -> Iterator[Piece]: ...
 
@@ -62,7 +63,7 @@ class Contents:
         if len(self.entries) > 1:
             raise CheckpointError("This format holds one model's weights. Pass --entry once.")
         chosen = self.origin.select(self.entries) if self.entries else self._the_model()
-        ((entry, weights),) = self.prepared(chosen).items()
+        ((entry, weights),) = self.prepared(chosen, keeps_classes=False).items()
         if not isinstance(weights, Mapping) or not any(map(is_tensor, weights.values())):
             raise CheckpointError(
                 f"{entry} is not a model's weights, which is all that this format holds. Export it as .pt, or choose "
@@ -86,9 +87,10 @@ class Contents:
             )
         return modules
 
-    def prepared(self, tree: dict[Any, Any]) -> dict[Any, Any]:
+    def prepared(self, tree: dict[Any, Any], *, keeps_classes: bool = True) -> dict[Any, Any]:
         for note in self.origin.per_rank_notes(tree):
             warn(note)
+        tree = self.origin.with_quantised_whole(tree, decoded=not keeps_classes)
         if self.dtype is not None:
             self._choose_casts(tree)
         return names.with_prefixes_renamed(tree, self.rename)

@@ -4,6 +4,7 @@ from sharded_ckpt.adapters.live_state import LiveState, is_live
 from sharded_ckpt.adapters.model import Model, frozen_names
 from sharded_ckpt.adapters.module import capture as capture_module
 from sharded_ckpt.adapters.random_streams import GlobalStreams, packed
+from sharded_ckpt.adapters.readiness import require_supported
 from sharded_ckpt.adapters.registry import access_to, unwrap
 from sharded_ckpt.adapters.restore import Restore
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
@@ -12,6 +13,7 @@ from sharded_ckpt.loading.positional import optimizer_by_name
 from sharded_ckpt.memory import tensor_of
 from sharded_ckpt.state.lazy import LazyTensor, without_lazy
 from sharded_ckpt.state.stored import StoredTensor
+from sharded_ckpt.state.subclasses import is_quantised
 from sharded_ckpt.state.tree import as_module, contains, is_module, is_optimizer, is_random_state, map_leaves, walk
 
 __all__ = [
@@ -31,12 +33,14 @@ __all__ = [
     "is_live",
     "is_module",
     "is_optimizer",
+    "is_quantised",
     "is_random_state",
     "is_sharded",
     "map_leaves",
     "numbered",
     "optimizer_by_name",
     "packed",
+    "require_supported",
     "tensor_of",
     "unwrap",
     "walk",

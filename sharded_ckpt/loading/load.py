@@ -147,7 +147,8 @@ class Load:
         for action in plan.after:
             action()
         size, self._read_early = sum(want.target.nbytes for want in plan.wants) + self._read_early, 0
-        notes, size = team.decide((findings.notes, findings.inexact, size), functools.partial(_outcome, strict=strict))
+        own = findings.notes, findings.inexact, findings.requantised, size
+        notes, size = team.decide(own, functools.partial(_outcome, strict=strict))
         self._bytes += size
         self._findings.missing += checked.missing
         self._findings.unexpected[None] += checked.unexpected[None]
@@ -211,12 +212,15 @@ class Load:
         )
 
 
-def _outcome(reports: list[tuple[list[str], list[str], int]], *, strict: bool) -> tuple[list[str], int]:
-    notes, inexact, sizes = zip(*reports, strict=True)
+def _outcome(reports: list[tuple[list[str], list[str], list[str], int]], *, strict: bool) -> tuple[list[str], int]:
+    notes, inexact, requantised, sizes = zip(*reports, strict=True)
     if strict and any(inexact):
         fix = "Give them optimizer groups of their own, resume under DDP or FSDP2, or accept that with strict=False."
         raise shared(CheckpointMismatchError(f"{_merged(inexact)[0]}. {fix}"))
-    return _merged([*notes, *inexact]), sum(sizes)
+    rounded = (
+        [f"{some(names)} had to be requantised, which rounds them once more"] if (names := _merged(requantised)) else []
+    )
+    return _merged([*notes, *inexact, rounded]), sum(sizes)
 
 
 def _give_new_ranks_streams(team: Team, tree: dict[Any, Any], saved_size: int) -> None:

@@ -10,6 +10,9 @@ from contextlib import closing, suppress
 from math import prod
 from typing import Any
 
+from sharded_ckpt.adapters.load_plan import LoadPlan
+from sharded_ckpt.adapters.quantised.loading import fill_decoded, is_decodable, rebuilt
+from sharded_ckpt.adapters.quantised.pieces import pieces_of, shape_and_dtype
 from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, some
 from sharded_ckpt.formats.base import TreeRequest
 from sharded_ckpt.formats.contents import Piece
@@ -24,12 +27,13 @@ from sharded_ckpt.loading.side_by_side import node_folders
 from sharded_ckpt.loading.supplements import Supplemented
 from sharded_ckpt.memory import ScratchBuffer
 from sharded_ckpt.options import Options
-from sharded_ckpt.planning.boxes import Box, row_major_strides, split, whole
+from sharded_ckpt.planning.boxes import Box, KeyPath, dotted, row_major_strides, split, whole
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.reporting import Progress
+from sharded_ckpt.state.shards import Shards
 from sharded_ckpt.state.steps import Step, find_step
 from sharded_ckpt.state.stored import AnyTensor, StoredTensor, Want, size_of, stored_tensors
-from sharded_ckpt.state.tree import children
+from sharded_ckpt.state.tree import children, is_stored_quantised, walk, with_nodes
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import as_text, open_folder
 
@@ -123,6 +127,22 @@ class OpenCheckpoint:
         there = map(str, self.source.entries()) if rest == name else (name.removesuffix(rest) + key for key in below)
         raise CheckpointError(f"{self.path} has no entry {name!r}. Choose among: {some(there, 16) or 'none'}.")
 
+    def with_quantised_whole(self, tree: dict[Any, Any], *, decoded: bool) -> dict[Any, Any]:
+        """No other format has our pieces. One piece is read as its class; several are decoded, as they are asked for."""
+        plan, found = self._load.new_plan(self._team), dict[KeyPath, AnyTensor]()
+        for path, node in walk(tree, is_stored_quantised):
+            if is_decodable(node) and (decoded or len(pieces_of(node)) > 1):
+                (shape, dtype), files = (
+                    shape_and_dtype(node),
+                    [name for each in stored_tensors(node) for name in each.files],
+                )
+                found[path] = StoredTensor(dotted(path), dtype, shape, (), files, "", decoded_from=node)
+            elif not decoded:
+                found[path] = rebuilt(plan, path, node)
+        if plan.wants:
+            self._load.carry_out(self._team, plan, strict=False, live=False)
+        return with_nodes(tree, found) if found else tree
+
     def per_rank_notes(self, tree: Any) -> list[str]:
         """A sentence on the parts of this tree that stand for every rank's, if there are any."""
         names = [each.name for each in stored_tensors(tree) if each.per_rank]
@@ -170,16 +190,21 @@ class OpenCheckpoint:
         done, total, scratch = 0, sum(map(size_of, tensors)), ScratchBuffer()
         for batch in _batches(tensors, room):
             buffer = scratch.take(batch[-1][3])
-            wants, ready = [], []
+            plan, ready = LoadPlan(), []
             for number, box, start, stop in batch:
                 tensor = tensors[number]
                 data = buffer[start:stop].view(tensor.dtype).view(box.size)
-                if isinstance(tensor, StoredTensor):
-                    wants.append(Want(tensor, box, data))
+                if isinstance(tensor, StoredTensor) and tensor.decoded_from is not None:
+                    shards = Shards(tensor.shape, tensor.dtype, (box,), (data,), ())
+                    fill_decoded(plan, (tensor.name,), shards, tensor.decoded_from)
+                elif isinstance(tensor, StoredTensor):
+                    plan.wants.append(Want(tensor, box, data))
                 else:
                     data.copy_(tensor.detach()[box.slices()])
                 ready.append(Piece(number, box, data))
-            Schedule(self._team, self.checkpoint, self.options, wants).run()
+            Schedule(self._team, self.checkpoint, self.options, plan.wants).run()
+            for decode in plan.after:
+                decode()
             yield from ready
             done += sum(piece.data.nbytes for piece in ready)
             if progress is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sharded_ckpt.adapters.quantised.pieces import node_of
 from sharded_ckpt.adapters.tensors import Ties, identity, is_dense, is_sharded, shards_of
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.native import values
@@ -20,6 +21,7 @@ from sharded_ckpt.state.identities import IDENTITIES, record_identities
 from sharded_ckpt.state.lazy import LazyTensor
 from sharded_ckpt.state.shards import Shards, whole_shards
 from sharded_ckpt.state.steps import ACCELERATE, Step, find_step
+from sharded_ckpt.state.subclasses import is_quantised
 from sharded_ckpt.state.tree import SPECIAL_CONTAINERS, RankUnion, UnclaimedState, is_module, like, walk
 
 # Longer values go in data files: a manifest cannot hold one for each of a thousand ranks.
@@ -53,6 +55,7 @@ class CapturedState:
         self.blobs: dict[KeyPath, tuple[Any, int]] = {}  # plain values too long for the manifest, with their lengths
         self.dropped: Collection[KeyPath] = ()
         self._replicas = replicas
+        self._made: list[Any] = []  # kept, so that their ids are not reused
         self._ties: Ties[KeyPath] = Ties()
         self._encoder = values.Encoder()
         identities = {IDENTITIES: records} if (records := record_identities(tree)) else {}
@@ -111,6 +114,9 @@ class CapturedState:
             self._add_value(path, tensor)
             return
         try:
+            if is_quantised(tensor):
+                self._add_quantised(path, tensor)
+                return
             shards = shards_of(tensor)
         except CheckpointError as error:
             raise CheckpointError(f"{dotted(path)} cannot be saved: {error}") from None
@@ -126,6 +132,12 @@ class CapturedState:
         if not shards.peers and self._replicas and (peers := self._replicas.get(identity(tensor))):
             shards = shards._replace(peers=peers, is_replica=True)
         self.structure.add(Node(path, "tensor", DTYPE_NAMES[shards.dtype], shards.shape), shards)
+
+    def _add_quantised(self, path: KeyPath, tensor: torch.Tensor) -> None:
+        self._made.append(node := node_of(tensor))
+        if is_sharded(tensor):
+            self.spanning[id(tensor)] = path
+        self._add(path, node)
 
     def _add_value(self, path: KeyPath, value: Any) -> None:
         data = self._encode(path, value)

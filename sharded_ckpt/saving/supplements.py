@@ -28,6 +28,7 @@ from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.ranks.channel import channel_of
 from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.saver import saver
+from sharded_ckpt.state.subclasses import plain_parts
 from sharded_ckpt.state.tree import UnclaimedState, map_tree, walk
 from sharded_ckpt.storage.base import Folder
 from sharded_ckpt.storage.paths import as_text, open_folder
@@ -73,7 +74,9 @@ class LoneSaver:
         saver.after_commit(lambda: _prune(folder, rank, stamp, replaced))
 
     def _stamp(self, path: str, trained: Iterator[torch.Tensor], timeout: float) -> str:
-        sample = b"".join(bytes(chunk) for tensor in trained for chunk in _chunks(tensor.detach().flatten()[:256]))
+        sample = b"".join(
+            bytes(chunk) for tensor in trained for chunk in _chunks(plain_parts(tensor.detach())[0].flatten()[:256])
+        )
         point = xxhash.xxh3_128_digest(sample), path
         # Saves are counted only while training stands still, so ranks that skipped some fall back into step.
         self._saves = Counter({key: count for key, count in self._saves.items() if key[0] == point[0]})
@@ -129,8 +132,9 @@ def _stamp_of(folder: Folder) -> str | None:
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
-    if tensor.numel():
-        yield from host_chunks(tensor.detach(), ScratchBuffer(), 4 * 2**20)
+    for part in plain_parts(tensor.detach()):
+        if part.numel():
+            yield from host_chunks(part, ScratchBuffer(), 4 * 2**20)
 
 
 def _digest(tensor: torch.Tensor) -> bytes:

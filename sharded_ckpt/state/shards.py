@@ -49,7 +49,7 @@ def require_memory(tensor: torch.Tensor) -> None:
         if not issubclass(kind, torch.nn.Parameter) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise CheckpointError(
                 f"it is a {kind.__name__}, a tensor subclass whose memory layout we do not know. "
-                "Have state_dict return plain tensors for it."
+                "Give it __tensor_flatten__, or have state_dict return plain tensors for it."
             )
     if tensor.is_meta:
         raise CheckpointError("it is on the meta device and has no memory. Call module.to_empty(device=...) first.")

@@ -41,6 +41,7 @@ class StoredTensor(msgspec.Struct, eq=False):
     elsewhere: bool = False  # at the saved world size, only other ranks had it
     owner_only: bool = False  # it has one value, which only some of the ranks that saved had
     was_sharded: bool = False  # though a stock file holds it in one piece
+    decoded_from: Any = None  # the pieces of a quantised tensor. It then has no boxes, and only the commands read it
     # What a new tensor for it must be, beyond its values:
     is_parameter: bool = False
     requires_grad: bool = False

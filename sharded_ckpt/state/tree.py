@@ -19,6 +19,8 @@ MAX_TREE_DEPTH = 100
 RANDOM_STREAMS = "__random_streams__"
 # A data loader's position. Any rank's is enough to divide the rest of the epoch among other ranks.
 DATA_POSITION = "__data_position__"
+# Marks the dict that a quantised tensor is stored as.
+QUANTISED = "__quantised__"
 # The key of an optimizer's entry under which a DeepSpeed engine keeps its counters, loss scale and scheduler.
 ENGINE_STATE = "deepspeed"
 
@@ -77,8 +79,36 @@ def parameter_keys(optimizer: Mapping[str, Any]) -> list[Any]:
     return [key for group in optimizer["param_groups"] for key in group["params"]]
 
 
+def merged_groups(by_rank: list[Any]) -> list[dict[str, Any]] | None:
+    """The first rank's `param_groups`, with the parameters that only others had, such as experts or later stages.
+
+    None if they had no others.
+    """
+    if not all(is_optimizer({"state": {}, "param_groups": each}) for each in by_rank):
+        return None
+    merged = [{**group, "params": list(group["params"])} for group in by_rank[0]]
+    known = {name for group in merged for name in group["params"]}
+    count = len(known)
+    for number, group in (pair for each in by_rank[1:] for pair in enumerate(each)):
+        if names := [name for name in group["params"] if type(name) is str and name not in known]:
+            known.update(names)
+            alike = (
+                each
+                for each in (*merged[number : number + 1], *merged)
+                if each | {"params": ()} == group | {"params": ()}
+            )
+            if (target := next(alike, None)) is None:
+                merged.append(target := group | {"params": []})
+            target["params"] += names
+    return merged if len(known) > count else None
+
+
 def is_random_state(node: Any) -> bool:
     return isinstance(node, dict) and RANDOM_STREAMS in node
+
+
+def is_stored_quantised(node: Any) -> bool:
+    return isinstance(node, dict) and QUANTISED in node
 
 
 def is_branch(node: Any) -> bool:

@@ -216,15 +216,11 @@ def one_buffer_holds_each_group(folder):
 
 
 def what_cannot_be_stored_is_refused(folder):
-    deepspeed = deepspeed_on_cpu()
-    from deepspeed.moe.layer import MoE
+    deepspeed_on_cpu()
     from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 
     def refusal(engine):
         return error_of(sharded_ckpt.save, folder, {"model": engine, "optimizer": engine.optimizer})
-
-    def engine_of(model):
-        return deepspeed_engine(model, adamw(model.parameters()), deepspeed_config(0))
 
     # The asynchronous I/O extension needs a compiler and libaio, so the setting is changed on a running engine.
     engine = start("zero3-offload").model
@@ -234,8 +230,6 @@ def what_cannot_be_stored_is_refused(folder):
         engine = start("zero2-fp32").model
         engine.offload_states(include=[OffloadStateTypeEnum.hp_params], pin_memory=False)
         assert "reload_states" in refusal(engine)
-    assert "MoE" in refusal(engine_of(MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2)))
-    assert "pipeline" in refusal(engine_of(deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2)))
     assert not folder.exists()
 
 
@@ -253,5 +247,5 @@ def test_deepspeed(tmp_path):
         one_buffer_holds_each_group,
         one_buffer_cannot_hold_two_step_counts,
         any_handle_on_the_optimizer_works,
-        what_cannot_be_stored_is_refused,  # last, since it leaves DeepSpeed's global groups changed
+        what_cannot_be_stored_is_refused,
     )

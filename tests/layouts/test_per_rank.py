@@ -103,6 +103,5 @@ def save_and_resume_stage(path):
 
 def test_pipeline_stages_with_their_own_names_make_one_model(tmp_path):
     ranks.run(2, save_and_resume_stage, tmp_path)
-    with pytest.warns(UserWarning, match="param_groups"):
-        sharded_ckpt.load(tmp_path, whole := stages(5, "01"))
+    assert not sharded_ckpt.load(tmp_path, whole := stages(5, "01")).not_carried
     assert_identical(by_name(**whole), by_name(**stages(0, "01")))

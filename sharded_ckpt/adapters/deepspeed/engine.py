@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from sharded_ckpt.adapters.deepspeed.experts import replicas_of
 from sharded_ckpt.adapters.deepspeed.optimizer import EngineAccess, is_wrapper
 from sharded_ckpt.adapters.deepspeed.zero import Master, is_partitioned, masters_of, partition_of
+from sharded_ckpt.adapters.libraries import is_a
 from sharded_ckpt.adapters.model import Model, ParameterPart
 from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 from sharded_ckpt.errors import CheckpointError
@@ -31,7 +33,7 @@ def peel(engine: Any, model: Model) -> nn.Module:
     parameters = list(inner.parameters())
     for parameter in parameters:
         if id(parameter) not in stand_ins and is_dense(parameter) and not is_sharded(parameter):
-            model.replicas[identity(parameter)] = replicas
+            model.replicas[identity(parameter)] = replicas_of(parameter, replicas)
     if engine.zero_optimization_partition_weights():
         # The coordinator also has gathers in flight to wait for.
         model.before_load.append(getattr(optimizer, "parameter_offload", optimizer).partition_all_parameters)
@@ -79,12 +81,14 @@ def _has_masters(module: nn.Module) -> bool:
 def _expose(master: Master, replicas: Peers, model: Model) -> dict[int, StandIn]:
     stand_ins, parts = {}, []
     for parameter, held in master.members:
-        shards = whole_shards(master.tensor, replicas) if held is None else held.cut(master.tensor)
+        shards = (
+            whole_shards(master.tensor, replicas_of(parameter, replicas)) if held is None else held.cut(master.tensor)
+        )
         computed_with = partition_of(parameter) if is_partitioned(parameter) else whole_shards(parameter)
         stand_ins[id(parameter)] = StandIn.for_parameter(parameter, shards, [computed_with])
         parts.append(ParameterPart(stand_ins[id(parameter)], held))
         if held is None:
-            model.replicas[identity(master.tensor)] = replicas
+            model.replicas[identity(master.tensor)] = shards.peers
     model.parts[id(master.tensor)] = parts
     return stand_ins
 
@@ -107,11 +111,10 @@ def _drop_gathered_copies(parameters: list[Any]) -> None:
 
 
 def _refuse_unsupported(engine: Any) -> None:
-    if engine.pipeline_parallelism:
-        raise CheckpointError("DeepSpeed's pipeline parallelism is not supported. Use engine.save_checkpoint for it.")
-    if engine.has_moe_layers:
-        raise CheckpointError("DeepSpeed's MoE layers are not supported. Use engine.save_checkpoint for them.")
-    if engine.autotp_size() > 1 or engine.mp_world_size > 1:
+    if any(is_a(each, "deepspeed.module_inject.auto_ep_layer", "AutoEPMoELayer") for each in engine.module.modules()):
+        raise CheckpointError("DeepSpeed's AutoEP is not supported. Use its MoE layer, or engine.save_checkpoint.")
+    slices = engine.grid.get_slice_parallel_world_size() if engine.pipeline_parallelism else engine.mp_world_size
+    if engine.autotp_size() > 1 or slices > 1:
         raise CheckpointError(
             "DeepSpeed's tensor parallelism (AutoTP, or an mpu) does not say how its weights are split. "
             "Use torch's parallelize_module, or engine.save_checkpoint."

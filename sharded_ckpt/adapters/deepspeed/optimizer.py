@@ -57,9 +57,12 @@ class EngineAccess(OptimizerAccess):
             groups[master.group].append(master.tensor)
         return groups
 
-    def contents(self) -> OptimizerContents:
+    def require_supported(self) -> None:
         if self._wrapper is not None and any(group.get("use_muon") for group in self.optimizer.param_groups):
             raise CheckpointError("DeepSpeed's Muon is not supported. Use torch.optim.Muon under DDP or FSDP2.")
+
+    def contents(self) -> OptimizerContents:
+        self.require_supported()
         with self._masters_listed():
             contents = super().contents()
         own: dict[str, Any] = {name: getattr(self._engine, name) for name in _COUNTERS}

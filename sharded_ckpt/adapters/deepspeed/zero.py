@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from sharded_ckpt.adapters.deepspeed.experts import replicas_of
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.state.shards import FlatRange, Peers, Shards, peers_of, require_memory
 
@@ -98,7 +99,14 @@ def _stage_3(optimizer: Any, _: Peers) -> Iterator[Master]:
 
 def _stage_0_fused(optimizer: Any, replicas: Peers) -> Iterator[Master]:
     for group, (master, parameters) in enumerate(zip(optimizer.fp32_groups_flat, optimizer.fp16_groups, strict=True)):
-        yield _slice(master, group, parameters, _end_to_end(parameters), 0, replicas)
+        yield _slice(
+            master,
+            group,
+            parameters,
+            _end_to_end(parameters),
+            0,
+            replicas_of(parameters[0], replicas) if parameters else replicas,
+        )
 
 
 def _stage_0_unfused(optimizer: Any, _: Peers) -> Iterator[Master]:

@@ -14,6 +14,7 @@ from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.memory import view_of
 from sharded_ckpt.planning.boxes import Box, Shape
 from sharded_ckpt.state.shards import Peers, Shards, peers_of, require_memory
+from sharded_ckpt.state.subclasses import unwrapped
 
 # The global indices that a rank holds along one dimension, in local order.
 _Runs = list[range]
@@ -47,7 +48,7 @@ def shards_of(tensor: Any) -> Shards:
         local = local_tensor(tensor)
         if hasattr(local, "local_offsets"):
             return _listed_shards(spec, tuple(spec.tensor_meta.shape), local)
-        require_memory(local)
+        require_memory(local := unwrapped(local))
     layout_of = _layouts.get(id(spec.mesh)) or _layouts_of(spec.mesh)
     shape, boxes, local_boxes, local_shape, peers, is_replica = layout_of(spec.placements, spec.tensor_meta.shape)
     if local.shape != local_shape and (boxes or local.numel()):
@@ -60,6 +61,11 @@ def shards_of(tensor: Any) -> Shards:
     views = (local,) if len(boxes) == 1 else tuple([view_of(local, box) for box in local_boxes])
     fields = shape, local.dtype, boxes, views, peers, is_replica
     return tuple.__new__(Shards, fields)  # the usual constructor is a tenth of a small tensor's cost
+
+
+def boxes_of(tensor: Any) -> tuple[Box, ...]:
+    layout: _LocalLayout = _layouts_of(tensor._spec.mesh)(tensor._spec.placements, tensor._spec.tensor_meta.shape)
+    return layout.boxes
 
 
 def _listed_shards(spec: Any, shape: Shape, wrapper: Any) -> Shards:

@@ -42,6 +42,15 @@ def shards_of(tensor: Any) -> Shards:
     return from_offsets(tuple(metadata.size), metadata.tensor_properties.dtype, listed, peers)
 
 
+def shards_by_protocol(tensor: Any) -> Shards:
+    """A subclass that states its boxes as it would to torch.distributed.checkpoint."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    chunks = enumerate(tensor.__create_chunk_list__())
+    listed = [(each.offsets, tensor.__get_tensor_shard__(MetadataIndex("", each.offsets, n))) for n, each in chunks]
+    return from_offsets(tuple(tensor.shape), tensor.dtype, listed, peers_of(None))
+
+
 def from_offsets(
     shape: Shape, dtype: torch.dtype, listed: Iterable[tuple[Sequence[int], torch.Tensor]], peers: Peers
 ) -> Shards:

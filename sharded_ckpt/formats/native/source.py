@@ -21,8 +21,10 @@ from sharded_ckpt.memory import bytes_of, dtype_named
 from sharded_ckpt.planning.boxes import Box, KeyPath, Shape, dotted, row_major_strides
 from sharded_ckpt.state.identities import IDENTITIES, restore_identities
 from sharded_ckpt.state.stored import StoredTensor
-from sharded_ckpt.state.tree import DATA_POSITION, RANDOM_STREAMS, SPECIAL_CONTAINERS, like, node_at
+from sharded_ckpt.state.tree import DATA_POSITION, RANDOM_STREAMS, SPECIAL_CONTAINERS, like, merged_groups, node_at
 from sharded_ckpt.storage.base import Folder
+
+_GROUPS = "param_groups"
 
 
 class NativeSource(Source):
@@ -146,6 +148,7 @@ class TreeBuilder:
         self._tensors: dict[tuple[int, int], StoredTensor] = {}
         self._blobs: dict[KeyPath, bytes] = {}
         self._unpickled: dict[KeyPath, Any] = {}
+        self._group_blobs: dict[tuple[int, int], bytes] = {}  # every version of groups that differ between ranks
 
     def build(self) -> dict[Any, Any]:
         keys = [
@@ -172,8 +175,19 @@ class TreeBuilder:
             path: self._entries[n].pickled for path, (n, each) in wanted.items() if _is_pickled(self._entries[n], each)
         }
         stored = {path: self._tensor(*each, borrowed=False) for path, each in wanted.items() if path not in pickled}
-        for path, data in zip(stored, self._view.read_whole(list(stored.values())), strict=True):
-            self._blobs[path] = bytes(bytes_of(data))
+        varied = (self._versions_at(path) for path in paths if path[-1] == _GROUPS and self._varies(self._at[path]))
+        groups = [
+            each
+            for versions in varied
+            for each in versions
+            if self._entries[each[0]].kind == "blob" and not _is_pickled(self._entries[each[0]], each[1])
+        ]
+        read = self._view.read_whole([*stored.values(), *(self._tensor(*each, borrowed=False) for each in groups)])
+        data = [bytes(bytes_of(each)) for each in read]
+        self._blobs, self._group_blobs = (
+            dict(zip(stored, data, strict=False)),
+            dict(zip(groups, data[len(stored) :], strict=True)),
+        )
         if self._source.pickles:
             inert = {
                 dotted(path): node_at(self._source.pickles[each.file], each.path)
@@ -200,6 +214,18 @@ class TreeBuilder:
                     own = self._same_size and rank == self._view.rank
                     return number, version, not own
         return numbers[0], 0, True
+
+    def _versions_at(self, path: KeyPath) -> list[tuple[int, int]]:
+        layouts = self._source.manifest.layouts
+        numbers = (each for each in self._at[path] if self._entries[each].kind in ("value", "blob"))
+        return [
+            (number, version) for number in numbers for version in range(len(layouts[self._entries[number].layout]))
+        ]
+
+    def _listed_groups(self, path: KeyPath, number: int, version: int) -> Any:
+        entry = self._entries[number]
+        data = self._group_blobs.get((number, version)) if entry.kind == "blob" else entry.value
+        return None if data is None else self._value(path, data)
 
     def _varies(self, numbers: list[int]) -> bool:
         return len(numbers) > 1 or len(self._source.manifest.layouts[self._entries[numbers[0]].layout]) > 1
@@ -229,6 +255,13 @@ class TreeBuilder:
             return self._tensor(number, version, borrowed=borrowed)
         if entry.kind in ("union", "module"):
             return self._union(entry)
+        if path[-1] == _GROUPS and entry.kind in ("value", "blob") and len(versions := self._versions_at(path)) > 1:
+            listed = [
+                self._listed_groups(path, *each)
+                for each in sorted(versions, key=lambda each: each != (number, version))
+            ]
+            if (merged := merged_groups(listed)) is not None:
+                return merged
         if borrowed and path[-1] not in (RANDOM_STREAMS, IDENTITIES) and DATA_POSITION not in path:
             self._view.borrowed.append(dotted(path))
         if path in self._unpickled:
