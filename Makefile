@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 COMPAT ?= .venv-compat
 
-.PHONY: demo test test-slow test-matrix test-compat test-oldest test-newest test-install soak bench lint
+.PHONY: demo test test-slow test-matrix test-compat test-oldest test-newest test-install test-gpu soak bench lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo/run.py
@@ -16,6 +16,12 @@ test: $(VENV)/.dev
 # Launchers, installs, recipes, the demo, and sweeps over many layouts or faults.
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
+
+# On one GPU. It installs and downloads nothing, so PYTHON must have a CUDA build of torch, this package and pytest.
+test-gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no GPU"'
+	$(PYTHON) -m pytest -m cuda tests/machines/test_gpu.py tests/faults/test_background.py tests/layouts/test_optimizers.py \
+		tests/layouts/test_scopes.py
 
 # Every layout resumes from every other. `make test-slow` runs a covering set of these pairs.
 test-matrix: $(VENV)/.dev

@@ -6,7 +6,7 @@ from typing import Any
 
 from sharded_ckpt.integration.patching import when_imported
 
-__all__ = ["enable"]
+__all__ = ["enable", "step"]
 
 if importlib.util.find_spec("accelerate") is None:
     raise ImportError("accelerate_ckpt needs Accelerate. Install it with: pip install 'sharded-ckpt[accelerate]'")
@@ -23,3 +23,12 @@ def enable(accelerator: Any, **options: Any) -> None:
     from accelerate_ckpt.switching import switch_on
 
     switch_on(accelerator, options)
+
+
+def step(accelerator: Any) -> None:
+    """The point at which `save_on_signal` and `local_dir` may save, for a loop that has no prepared loader."""
+    from accelerate_ckpt.state_checkpoints import checkpoints_of
+
+    if (ours := checkpoints_of(accelerator)) is not None:
+        ours.is_stepped_by_the_script = True
+        ours.step(accelerator)

@@ -1,25 +1,36 @@
 """Accelerate's functions that make, iterate over and skip in a loader."""
 
+import functools
 import importlib.util
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from accelerate import PartialState
 
-from accelerate_ckpt.loaders import PreparedLoader, prepared_of
+from accelerate_ckpt.loaders import PreparedLoader, Training, prepared_of
 from accelerate_ckpt.state_checkpoints import checkpoints_of
 from sharded_ckpt.integration.checkpoints import warn
 from sharded_ckpt.integration.data import track
 from sharded_ckpt.integration.patching import shadowed
+
+_trainings: "weakref.WeakKeyDictionary[Any, Training]" = weakref.WeakKeyDictionary()  # by optimizer
+
+
+class _Owner(weakref.ref[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a loader has no accelerator."""
+        return functools.partial, (type(None),)
 
 
 def follow(accelerator: Any, loader: Any) -> PreparedLoader | None:
     checkpoints, owner = checkpoints_of(accelerator), weakref.ref(accelerator)
     if checkpoints is None or type(loader).__name__ not in ("DataLoaderShard", "DataLoaderDispatcher"):
         return None
+    vars(loader)["_sharded_ckpt_owner"] = _Owner(accelerator)
     return prepared_of(loader) or PreparedLoader(
         loader, checkpoints.training, lambda: getattr(owner(), "gradient_accumulation_steps", 1)
     )
@@ -58,8 +69,32 @@ def prepare(stock: Callable[..., Any], accelerator: Any, data_loader: Any, *args
 def iterate(stock: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
     if (prepared := prepared_of(loader)) is None:
         yield from stock(loader)
-    else:
-        yield from prepared.iterate(stock, vars(loader).pop("_further_batches", 0))
+        return
+    with closing(prepared.iterate(stock, vars(loader).pop("_further_batches", 0))) as batches:
+        owner = vars(loader).get("_sharded_ckpt_owner", lambda: None)
+        for batch in batches:
+            calls = _backward_calls(owner())
+            yield batch
+            if _backward_calls(owner()) != calls:
+                _between_batches(owner())
+
+
+def _backward_calls(accelerator: Any) -> int:
+    ours = None if accelerator is None else checkpoints_of(accelerator)
+    return 0 if ours is None else ours.training.backward_calls
+
+
+def _between_batches(accelerator: Any) -> None:
+    """The script has trained on a batch and asks for the next. If no gradient is left over, a save may happen here."""
+    ours = checkpoints_of(accelerator)
+    if ours is None or ours.belongs_to_a_trainer or ours.is_stepped_by_the_script:
+        return
+    is_deepspeed = accelerator.distributed_type.name == "DEEPSPEED"  # which steps inside `backward`
+    has_stepped = (
+        accelerator.sync_gradients if is_deepspeed else ours.training.calls_at_step == ours.training.backward_calls
+    )
+    if has_stepped and threading.current_thread() is threading.main_thread():
+        ours.step(accelerator)
 
 
 def skip_first_batches(stock: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
@@ -103,5 +138,14 @@ class RestOfEpoch:
 def backward(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     if (checkpoints := checkpoints_of(accelerator)) is not None:
         checkpoints.training.backward_calls += 1
+        for each in accelerator._optimizers:
+            _trainings[each] = checkpoints.training
         checkpoints.training.uses_accumulate |= accelerator.step > 0
     return stock(accelerator, *args, **kwargs)
+
+
+def optimizer_step(stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = stock(optimizer, *args, **kwargs)
+    if (training := _trainings.get(optimizer)) is not None and optimizer.gradient_state.sync_gradients:
+        training.calls_at_step = training.backward_calls
+    return result

@@ -31,6 +31,7 @@ class Training:
     """What an accelerator's `backward` has shown of the script."""
 
     backward_calls: int = 0
+    calls_at_step: int = 0  # of those, how many an optimizer's step has followed
     uses_accumulate: bool = False
 
 
@@ -206,7 +207,7 @@ class PreparedLoader:
         epoch, batches = divmod(loaded.saved.batches_in_all, length)
         return (epoch, loaded.saved.epoch) if batches == asked and epoch != loaded.saved.epoch else None
 
-    def iterate(self, stock: Callable[[Any], Iterator[Any]], further: int = 0) -> Iterator[Any]:
+    def iterate(self, stock: Callable[[Any], Iterator[Any]], further: int = 0) -> Generator[Any, None, None]:
         loaded, streams, by_hand = self._loaded, global_states(), None
         if (
             loaded

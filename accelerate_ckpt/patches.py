@@ -37,6 +37,7 @@ ACCELERATOR = PatchTable(
             Patch("Accelerator.end_training", "self", "switching.end_training"),
             Patch("Accelerator.backward", "self loss", "loader_patches.backward"),
         ],
+        "optimizer": [Patch("AcceleratedOptimizer.step", "self", "loader_patches.optimizer_step")],
         "data_loader": [
             Patch("DataLoaderShard.__iter__", "self", "loader_patches.iterate"),
             Patch("DataLoaderDispatcher.__iter__", "self", "loader_patches.iterate"),
@@ -75,6 +76,7 @@ TRAINER = PatchTable(
             Patch("deepspeed_load_checkpoint", "deepspeed_engine checkpoint_path", called_by="Trainer"),
             Patch("Trainer.set_initial_training_values", "self args dataloader", called_by="Trainer"),
             Patch("Trainer._load_callback_state", "self"),
+            Patch("CallbackHandler.on_train_end", "self", called_by="Trainer"),
             Patch("CallbackHandler.on_epoch_begin", "self", called_by="Trainer"),
             Patch("CallbackHandler.on_step_end", "self", called_by="Trainer"),
             Patch("CallbackHandler.on_epoch_end", "self", called_by="Trainer"),

@@ -22,6 +22,8 @@ from sharded_ckpt.integration.checkpoints import (
     as_text,
     saver,
 )
+from sharded_ckpt.integration.patching import shadowed
+from sharded_ckpt.integration.recovery import Recovery
 from sharded_ckpt.integration.state import LiveState, frozen_names, identity, is_dense, is_optimizer
 
 _NAME = r"checkpoint_([0-9]+)"
@@ -44,13 +46,56 @@ class StateCheckpoints:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.host = HostCheckpoints(given, ACCELERATE, _STOCK_FILES, trusted=CUSTOM)
         self._lone, self.training = LoneSaver(), Training()
+        self.belongs_to_a_trainer = self.is_stepped_by_the_script = False
+        self._recovery: Recovery | None = None
+        self._steps = 0
+
+    def check_setup(self, accelerator: Any) -> None:
+        options, is_named = self.host.options, accelerator.project_configuration.automatic_checkpoint_naming
+        if (options.saves_by_itself or options.auto_resume) and not is_named:
+            raise BadRequestError(
+                "auto_resume, save_on_signal and local_dir need to know the run's folder. Pass project_config="
+                "ProjectConfiguration(project_dir=..., automatic_checkpoint_naming=True) to the Accelerator."
+            )
+        is_unsharded = state_files.stock_is_unsharded(accelerator)
+        is_portable, folder = options.is_portable(is_unsharded), _folder_of(accelerator) if is_named else None
+        streams = is_portable and not entries.is_replicated(accelerator)
+        self.host.check_setup(folder, all_write=not is_portable, streams_to_rank_0=streams)
+
+    def step(self, accelerator: Any) -> None:
+        """A point between two optimizer steps."""
+
+        def save_locally(host: HostCheckpoints, path: str) -> None:
+            project = accelerator.project_configuration
+            with (
+                shadowed(self, host=host),
+                shadowed(project, automatic_checkpoint_naming=False, iteration=project.iteration),
+            ):
+                self.save_state(accelerator, path, is_of_all_ranks=True)
+
+        if self.host.options.saves_by_itself:
+            self._steps += 1
+            self._recovery_of(accelerator).step(self._steps, accelerator.save_state, save_locally)
+
+    def end_training(self, accelerator: Any) -> None:
+        try:
+            if self._recovery is not None:
+                self._recovery.finish(accelerator.save_state)
+        finally:
+            if self._recovery is not None:
+                self._recovery.close()
+
+    def _recovery_of(self, accelerator: Any) -> Recovery:
+        self._recovery = self._recovery or Recovery(self.host, _folder_of(accelerator))
+        return self._recovery
 
     def save_state(
         self, accelerator: Any, output_dir: PathLike | None = None, safe_serialization: bool = True, **kwargs: Any
     ) -> Path | str:
         """Stock passes the other arguments on to DeepSpeed."""
         saver.settle()
-        project, alone = accelerator.project_configuration, entries.is_replicated(accelerator)
+        project, is_local = accelerator.project_configuration, kwargs.get("is_of_all_ranks", False)
+        alone = entries.is_replicated(accelerator) and not is_local
         if project.automatic_checkpoint_naming:
             output_dir = self._next_path(accelerator, alone=alone)
         if output_dir is None:
@@ -82,7 +127,12 @@ class StateCheckpoints:
             ranks = range(accelerator.num_processes) if accelerator.is_main_process else [accelerator.process_index]
             companions += map(state_files.random_file_name, ranks)
         request = self.host.request(
-            path, tree, {} if alone else live.replicas, companions=companions, stock_files=files
+            path,
+            tree,
+            {} if alone else live.replicas,
+            companions=companions,
+            stock_files=files,
+            counts_non_finite=is_local or project.total_limit is not None,
         )
         if alone:
             self._lone.save(
@@ -170,13 +220,13 @@ class StateCheckpoints:
             self.host.alone(alone).rotate(folder, _NAME, limit, [f"checkpoint_{number}"])
 
     def _latest(self, accelerator: Any) -> str | None:
-        """None if the run's first save never committed, and it has to start afresh."""
+        """None if the run has to start afresh."""
         if not accelerator.project_configuration.automatic_checkpoint_naming:
             raise BadRequestError("No input_dir provided and automatic checkpoint naming is disabled. Pass the folder.")
         catalogue = self.host.catalogue(_folder_of(accelerator), _NAME)
-        if (found := self.host.latest(catalogue)) is None and all(
-            each.state is not Status.UNFINISHED for each in catalogue
-        ):
+        options = self.host.options
+        found = self._recovery_of(accelerator).newest(catalogue) if options.local_dir else self.host.latest(catalogue)
+        if found is None and not options.auto_resume and all(each.state is not Status.UNFINISHED for each in catalogue):
             raise MissingCheckpointError(f"There is no checkpoint in {_folder_of(accelerator)} to resume from.")
         return None if found is None else found.path
 

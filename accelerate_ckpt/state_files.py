@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -92,7 +93,7 @@ def copy_for_this_node(path: str, contents: Mapping[str, Any]) -> None:
                     safe_serialization=name.endswith(".safetensors"),
                 )
         for name in () if has_rank_0s() else contents:
-            os.replace(Path(folder, name), Path(path, name))
+            shutil.move(Path(folder, name), Path(path, name))
 
 
 def _pickled_sampler(loader: Any) -> Any:

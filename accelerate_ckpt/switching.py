@@ -51,8 +51,10 @@ def init(stock: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any
 def prepare(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     known = len(accelerator._optimizers)
     prepared = stock(accelerator, *args, **kwargs)
-    if checkpoints_of(accelerator) is not None and len(accelerator._optimizers) > known:
+    if (ours := checkpoints_of(accelerator)) is not None and len(accelerator._optimizers) > known:
         require_supported(accelerator._models, accelerator._optimizers)
+        if not ours.belongs_to_a_trainer and not known:
+            ours.check_setup(accelerator)
     return prepared
 
 
@@ -68,6 +70,9 @@ def load_state(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs
 
 def end_training(stock: Callable[[Any], None], accelerator: Any) -> None:
     try:
+        if (ours := checkpoints_of(accelerator)) is not None:
+            ours.end_training(accelerator)
         saver.settle()
+        saver.release_memory()
     finally:
         stock(accelerator)

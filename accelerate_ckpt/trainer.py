@@ -10,9 +10,11 @@ from typing import Any
 from accelerate_ckpt.jit_checkpoint import jit_checkpoint_at_one_step
 from accelerate_ckpt.patches import TRAINER
 from accelerate_ckpt.state_checkpoints import checkpoints_of
+from accelerate_ckpt.state_files import stock_is_unsharded
 from accelerate_ckpt.trainer_folder import NAME, PRODUCER, STOCK_FILES, overrides
 from accelerate_ckpt.trainer_loads import TrainerLoads
 from accelerate_ckpt.trainer_progress import TrainerProgress
+from accelerate_ckpt.trainer_recovery import TrainerRecovery
 from accelerate_ckpt.trainer_saves import TrainerSaves
 from sharded_ckpt.integration import switches
 from sharded_ckpt.integration.checkpoints import HostCheckpoints, Status, saver, warn
@@ -37,7 +39,16 @@ def train(
     module = sys.modules["transformers.trainer"]
     progress = TrainerProgress(trainer, host)
     saves, loads = TrainerSaves(trainer, host, progress), TrainerLoads(trainer, host)
+    options, recovery = host.options, None
+    if trainer.args.save_strategy != "no":
+        is_portable = options.is_portable(stock_is_unsharded(trainer.accelerator))
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        host.check_setup(trainer.args.output_dir, all_write=not is_portable, streams_to_rank_0=is_sharded)
+    if options.auto_resume or options.saves_by_itself:
+        recovery = TrainerRecovery(trainer, host, saves, kwargs.get("trial", args[0] if args else None))
+        resume_from_checkpoint = recovery.path_for(resume_from_checkpoint)
     with ExitStack() as stack:
+        stack.enter_context(nullcontext() if recovery is None else recovery.attached())
         stack.enter_context(shadowed(trainer, _sharded_ckpt=(saves, loads)))
         stack.enter_context(preceded(trainer.callback_handler, "on_train_begin", lambda: loads.finish_resume(progress)))
         stack.enter_context(jit_checkpoint_at_one_step(trainer, host))
@@ -60,6 +71,7 @@ def train(
                 warn(str(error))  # the exception that stopped the run is the one to raise
             raise
         saver.settle()
+        saver.release_memory()
         return result
 
 
@@ -92,4 +104,5 @@ def _host_of(trainer: Any) -> HostCheckpoints | None:
         return None
     require_version("transformers", version_of("transformers"))
     TRAINER.check()
+    checkpoints.belongs_to_a_trainer = True
     return HostCheckpoints(checkpoints.host.given, PRODUCER, STOCK_FILES)

@@ -1,6 +1,7 @@
 """A Trainer's saves. Most methods stand in for the Trainer's of the same name, and are given that call as `stock`."""
 
 import dataclasses
+import inspect
 import json
 import os
 import sys
@@ -20,12 +21,14 @@ class TrainerSaves:
     def __init__(self, trainer: Any, host: HostCheckpoints, progress: TrainerProgress) -> None:
         self._trainer, self._host, self._progress = trainer, host, progress
         self._folder = ""  # of the newest save
+        self.last_step = -1
         self._files: TrainerFiles | None = None  # while stock's `_save_checkpoint` runs
 
     def save_checkpoint(self, stock: StockCall, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> None:
         """Stock does its bookkeeping with its writing held back. What marks the folder as whole follows our commit."""
         trainer, host = self._trainer, self._host
         saver.settle()
+        self.last_step = trainer.state.global_step
         folder = self._folder = os.path.join(
             trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}"
         )
@@ -33,12 +36,10 @@ class TrainerSaves:
         written = host.watch_companions(folder, marks=trainer.is_world_process_zero())
         files = self._files = TrainerFiles(trainer, host, folder)
         held = self._run_without_writing(stock)
-        text = json.dumps(dataclasses.asdict(trainer.state), indent=2, sort_keys=True) + "\n"
-        tree = files.capture() | self._progress.capture()
-        if trainer.is_world_process_zero():
-            tree[STATE_ENTRY] = text
+        tree, text = self._capture(files)
         last_files = files.warning_for_stock() | {STATE_FILE: text.encode()}
         details = {"step": trainer.state.global_step, "companions": [*written(), *last_files]}
+        details["counts_non_finite"] = bool(trainer.args.save_total_limit)
         host.save(folder, tree, files.live.replicas, stock_files=files.stock_files(), **details)
         if "state" in held:
             saver.after_commit(delete_stock_files)
@@ -50,6 +51,16 @@ class TrainerSaves:
             saver.settle()  # they are about to copy or upload the folder
         if "push" in held:
             trainer._push_from_checkpoint(folder)
+
+    def save_locally(self, host: HostCheckpoints, path: str) -> None:
+        """Only what a resume needs, and none of the files that other tools open."""
+        trainer = self._trainer
+        stock = inspect.unwrap(sys.modules["transformers.trainer"].Trainer._save_checkpoint)
+        writers = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+        with shadowed(trainer, **dict.fromkeys(writers, lambda *args, **kwargs: None)):
+            self._run_without_writing(lambda: stock(trainer, trainer.model_wrapped, None))
+        tree, _ = self._capture(files := TrainerFiles(trainer, host, path))
+        host.save(path, tree, files.live.replicas, step=trainer.state.global_step, counts_non_finite=True)
 
     def save_model(self, stock: StockCall, *args: Any, **kwargs: Any) -> None:
         if self._files is None or not self._files.publish_weights():
@@ -79,6 +90,12 @@ class TrainerSaves:
         if self._trainer.args.save_total_limit == 1 and state.best_model_checkpoint is not None:
             self._rotate(1, state.best_model_checkpoint)
         return []
+
+    def _capture(self, files: TrainerFiles) -> tuple[dict[str, Any], str]:
+        """With the text of stock's state file."""
+        text = json.dumps(dataclasses.asdict(self._trainer.state), indent=2, sort_keys=True) + "\n"
+        own = {STATE_ENTRY: text} if self._trainer.is_world_process_zero() else {}
+        return files.capture() | self._progress.capture() | own, text
 
     def _rotate(self, limit: int, *protected: str | None) -> None:
         folder = os.path.dirname(self._folder) or self._trainer.args.output_dir

@@ -110,7 +110,7 @@ def simulate(size: int) -> Costs:
         reads = plan_reads("simulated", wants)
         resume_seconds = time.process_time() - started
 
-    planned = sum(pending.read[0].part.volume for each in reads.values() for pending in each)
+    planned = sum(request.part.volume for each in reads.values() for _, (request, _) in each)
     wanted = sum(want.box.volume for want in wants)
     return Costs(commit_seconds, repeat_seconds, resume_seconds, len(data), traffic, repeat_traffic, planned, wanted)
 

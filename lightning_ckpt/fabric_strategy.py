@@ -1,6 +1,7 @@
 """The checkpoint methods of a Fabric strategy."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -10,15 +11,26 @@ from torch.optim import Optimizer
 
 from lightning_ckpt.plugin import ShardedCheckpointIO
 from lightning_ckpt.shared_strategy import Checkpointing, is_on_the_web, is_too_large_to_copy
-from sharded_ckpt.integration.checkpoints import PathLike
+from sharded_ckpt import Checkpointer
+from sharded_ckpt.integration.checkpoints import PathLike, Status, warn
 from sharded_ckpt.integration.state import LiveState, contains, is_live, is_sharded, walk, with_aliases
 from sharded_ckpt.integration.stock import StockFiles, plainly_named, respelled, stock_optimizers, with_stock_optimizers
 
+_THE_LINE = "lightning_ckpt.step(fabric, folder, step, state)"
+
 
 class FabricCheckpointing(Checkpointing):
+    _checkpointer: Checkpointer | None = None
+
+    def _checkpointer_for(self, folder: PathLike) -> Checkpointer:
+        self._checkpointer = self._checkpointer or Checkpointer(folder, **self._host.given)
+        return self._checkpointer
+
     def setup_module_and_optimizers(self, *args: Any, **kwargs: Any) -> Any:
         module, optimizers, *_ = prepared = super().setup_module_and_optimizers(*args, **kwargs)  # type: ignore[misc]
         self._require_supported(module, optimizers)
+        streams = self._shards_the_model and self._is_portable
+        self._host.check_setup(None, all_write=False, streams_to_rank_0=streams)
         return prepared
 
     def setup_module(self, module: nn.Module) -> Any:
@@ -36,6 +48,8 @@ class FabricCheckpointing(Checkpointing):
             with self._beneath_own_io("save_checkpoint", ShardedCheckpointIO(**self._host.given).save_checkpoint):
                 super().save_checkpoint(path, state, storage_options=storage_options, filter=filter)  # type: ignore[misc]
             return
+        if self._host.options.saves_by_itself and self._checkpointer is None:
+            warn(f"save_on_signal and local_dir do nothing until the loop calls {_THE_LINE}.", once="no step")
         live = LiveState(state)
         tree = live.capture()
         spellings = {
@@ -78,6 +92,9 @@ class FabricCheckpointing(Checkpointing):
             state.load_state_dict(self.checkpoint_io.load_checkpoint(path, **kwargs))
             return {}
         raw = isinstance(state, nn.Module)
+        if self._host.options.auto_resume and state and not raw and self._is_a_runs_folder(path):
+            self._checkpointer_for(path).resume(state)
+            return {}
         state = {"model": state} if raw else state or {}
         resume = self._resume_from(path, weights_only, list(state) if raw else None)
         if raw and not resume.tree and resume.is_portable_file:  # `fabric.save(path, model.state_dict())`
@@ -104,6 +121,22 @@ class FabricCheckpointing(Checkpointing):
         rest = resume.for_hooks(rest, [key for key, entry in rest.items() if is_lazy and is_too_large_to_copy(entry)])
         resume.finish()
         return rest
+
+    def _is_a_runs_folder(self, path: PathLike) -> bool:
+        """A path that names a checkpoint wins. One that looks like a file's must exist, as on stock."""
+        place = self._host.folder(path)
+        listed = self._host.catalogue(place.parent().path, re.escape(place.name))
+        is_empty = self._host.decide(f"search {path}", not place.files(), all)
+        is_checkpoint = any(
+            each.state is not Status.NONE and not (is_empty and each.state is Status.UNFINISHED) for each in listed
+        )
+        return not is_checkpoint and not place.name.endswith((".ckpt", ".pt", ".pth"))
+
+
+def step(fabric: Any, folder: PathLike, step: int, state: dict[str, Any]) -> None:
+    """The point in a Fabric loop at which `save_on_signal` and `local_dir` may save. It does nothing if we are off."""
+    if isinstance(fabric.strategy, FabricCheckpointing):
+        fabric.strategy._checkpointer_for(folder).step(step, state)
 
 
 def _is_plain(entry: Any) -> bool:

@@ -20,12 +20,16 @@ TRAINER = PatchTable(
         ],
         "trainer.trainer": [
             Patch("Trainer._run", "self", "resuming.run"),
+            Patch("Trainer._run_stage", "self", "preemption.run_stage"),
             Patch("Trainer.save_checkpoint", "self filepath", "shared_strategy.save_with_ours"),
         ],
         "trainer.connectors.checkpoint_connector": [
             Patch("_CheckpointConnector._parse_ckpt_path", "self state_fn ckpt_path", "resuming.parse_ckpt_path"),
             Patch("_CheckpointConnector.resume_start", "self checkpoint_path", "resuming.resume_start"),
             Patch("_CheckpointConnector.resume_end", "self", "resuming.resume_end"),
+        ],
+        "trainer.connectors.logger_connector.logger_connector": [
+            Patch("_LoggerConnector.on_batch_end", "self", "preemption.batch_end")
         ],
         "loops.fit_loop": [
             Patch("_FitLoop._load_combined_loader_states", "self", "loops.loaders_made"),

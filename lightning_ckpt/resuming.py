@@ -1,33 +1,44 @@
 """The parts of a Trainer's resume that no strategy method reaches."""
 
+import functools
 import os
 import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from lightning_ckpt import preemption
 from lightning_ckpt.trainer_strategy import REQUEUE_FILE, is_on
 from sharded_ckpt.integration.checkpoints import REPLACEMENT_SUFFIX, HostCheckpoints, Status, warn
 
 # A kill may come between a save's commit and its taking the place of a file.
 _OR_ITS_REPLACEMENT = f"(?:{re.escape(REPLACEMENT_SUFFIX)})?"
+_NEWEST = "newest"
 
 
 class _Unresolved(str):
     """A `ckpt_path` that depends on what is on disk. Stock has each rank look for itself, before they can talk."""
 
     requested: str | None
-    as_stock: Callable[[], Any]
+    look_up: Callable[[], Any]  # once the ranks can talk
 
 
 def parse_ckpt_path(stock: Callable[..., Any], connector: Any, state_fn: Any, ckpt_path: Any, **kwargs: Any) -> Any:
     module = sys.modules[type(connector).__module__]
     automatic = ckpt_path is None and (module.SLURMEnvironment.detect() or _exception_checkpoints(connector.trainer))
+    if is_on(trainer := connector.trainer) and preemption.is_wanted(trainer):
+        trainer.strategy._recovery = preemption.TrainerRecovery(trainer)
+        # A second `fit` of one Trainer goes on from its live state, as on stock.
+        is_new = trainer.global_step == 0 and not connector._user_managed
+        if ckpt_path is None and is_new and trainer.strategy._host.options.auto_resume:
+            unresolved = _Unresolved("the newest checkpoint")
+            unresolved.requested, unresolved.look_up = _NEWEST, functools.cache(trainer.strategy._recovery.newest)
+            return unresolved
     if not is_on(connector.trainer) or not (automatic or ckpt_path in ("last", "hpc")):
         return stock(connector, state_fn, ckpt_path, **kwargs)
     unresolved = _Unresolved(ckpt_path or "last")
     unresolved.requested = ckpt_path
-    unresolved.as_stock = lambda: stock(connector, state_fn, ckpt_path, **kwargs)
+    unresolved.look_up = lambda: stock(connector, state_fn, ckpt_path, **kwargs)
     return unresolved
 
 
@@ -40,6 +51,8 @@ def resume_start(
 
 
 def _resolve(connector: Any, path: _Unresolved) -> Any:
+    if path.requested == _NEWEST:
+        return path.look_up()
     trainer = connector.trainer
     host: HostCheckpoints = trainer.strategy._host
     on_slurm = sys.modules[type(connector).__module__].SLURMEnvironment.detect()
@@ -60,7 +73,7 @@ def _resolve(connector: Any, path: _Unresolved) -> Any:
         if found is None and trainer.is_global_zero:
             warn('ckpt_path="last" found no checkpoint, so none is loaded. ModelCheckpoint(save_last=True) writes one.')
         return found
-    return path.as_stock()  # there is nothing on disk to disagree about
+    return path.look_up()  # there is nothing on disk to disagree about
 
 
 def _newest(host: HostCheckpoints, places: list[tuple[Any, str]], *, will_save: bool) -> str | None:
@@ -90,7 +103,11 @@ def resume_end(stock: Callable[[Any], None], connector: Any) -> None:
 def run(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if is_on(trainer):
         trainer.strategy._start_run(kwargs.get("ckpt_path"), kwargs.get("weights_only"))
-    return stock(trainer, *args, **kwargs)
+    try:
+        return stock(trainer, *args, **kwargs)
+    finally:
+        if is_on(trainer) and (recovery := vars(trainer.strategy).pop("_recovery", None)) is not None:
+            recovery.close()
 
 
 def path_to_resume_from(trainer: Any) -> Any:

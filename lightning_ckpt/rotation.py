@@ -64,4 +64,6 @@ def remove(stock: Callable[..., None], callback: Any, trainer: Any, filepath: st
         if callback.save_last == "link" and last and newest and last != filepath:
             callback._link_checkpoint(trainer, newest, last)  # stock moves it afterwards, and a kill leaves it dangling
         filepath = PathOfAllRanks(filepath)
+        filepath.kept = [each for each in (newest, last, *callback.best_k_models) if each and each != filepath]
+        filepath.spared = vars(callback).setdefault("_sharded_ckpt_spared", [])
     stock(callback, trainer, filepath)

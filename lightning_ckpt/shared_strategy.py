@@ -31,6 +31,9 @@ PATIENCE_SECONDS = 15.0
 class PathOfAllRanks(str):
     """A path that every rank is removing, as when `ModelCheckpoint` does."""
 
+    kept: list[str]  # the callback's others, newest first
+    spared: list[str]  # of its earlier removals
+
 
 # An instance can change its class only to one with the same layout, which for Lightning's strategies starts at ABC.
 class Checkpointing(ABC):
@@ -38,6 +41,7 @@ class Checkpointing(ABC):
     _plugin: ShardedCheckpointIO | None = None  # has our options, while `checkpoint_io` is another library's
     # The Trainer or Fabric, within its `save_checkpoint` or `save`. Other callers get stock's methods.
     _saving_for: Any = None
+    _host_for_this_save: HostCheckpoints | None = None
     _all_ranks_save = False  # known of `ModelCheckpoint`, and not of a script's own call
 
     @property
@@ -56,6 +60,8 @@ class Checkpointing(ABC):
 
     @property
     def _host_of_all_ranks(self) -> HostCheckpoints:
+        if self._host_for_this_save is not None:
+            return self._host_for_this_save
         if isinstance(self.checkpoint_io, ShardedCheckpointIO):
             return self.checkpoint_io._host
         self._plugin = self._plugin or ShardedCheckpointIO()
@@ -110,7 +116,7 @@ class Checkpointing(ABC):
         self, host: HostCheckpoints, path: PathLike, tree: Mapping[str, Any], replicas: Any, file: StockFiles | None
     ) -> None:
         if file is None or self._shards_the_model or self._all_ranks_save or contains(tree, is_sharded):
-            host.save_over_stock(path, tree, replicas, stock_files=file)
+            host.save_over_stock(path, tree, replicas, stock_files=file, counts_non_finite=self._all_ranks_save)
             return
         try:
             host.save_over_stock(path, tree, replicas, stock_files=file, patience=PATIENCE_SECONDS)
@@ -144,8 +150,10 @@ class Checkpointing(ABC):
     def remove_checkpoint(self, filepath: PathLike) -> None:
         if self._own_io_does("remove_checkpoint"):
             saver.after_commit(functools.partial(super().remove_checkpoint, str(filepath)))  # type: ignore[misc]
+        elif isinstance(filepath, PathOfAllRanks):
+            self._host.remove_unless_last_sound(str(filepath), filepath.kept, filepath.spared)
         else:  # stock lets a script call this on some ranks only, and then each caller clears its own disk
-            self._host.alone(not isinstance(filepath, PathOfAllRanks)).remove(filepath)
+            self._host.alone().remove(filepath)
 
 
 def save_with_ours(stock: Callable[..., None], host: Any, *args: Any, **kwargs: Any) -> None:

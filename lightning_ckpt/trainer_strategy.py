@@ -47,6 +47,7 @@ class TrainerCheckpointing(Checkpointing):
     _weights_only: bool | None = None
     _exception_was_handled = False
     _save_point: SavePoint | None = None
+    _recovery: Any = None
     _requeue: Callable[[], None] | None = None  # set from SLURM's signal until its save
     _frozen_parts: FrozenParts | None = None  # outlives `fit`, for a save after it
     _takes_batches_itself = False  # `training_step` is given the iterator
@@ -296,6 +297,7 @@ class TrainerCheckpointing(Checkpointing):
         try:
             if not getattr(getattr(self.lightning_module, "_trainer", None), "interrupted", False):
                 saver.settle()
+                saver.release_memory()
             elif (error := saver.collect_error()) is not None:
                 warn(str(error))  # the exception that stopped the run is the one to raise
         finally:

@@ -9,6 +9,7 @@ __all__ = [
     "CheckpointMismatchError",
     "CheckpointNotFoundError",
     "CheckpointUnfinishedError",
+    "Checkpointer",
     "RankLostError",
     "latest",
     "load",
@@ -21,6 +22,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from sharded_ckpt.api import latest, load, read, remove, save, save_async, verify
+    from sharded_ckpt.checkpointer import Checkpointer
     from sharded_ckpt.errors import (
         CheckpointDamagedError,
         CheckpointError,
@@ -36,7 +38,8 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module("sharded_ckpt.errors" if name.endswith("Error") else "sharded_ckpt.api"), name)
+        module = "errors" if name.endswith("Error") else "checkpointer" if name == "Checkpointer" else "api"
+        return getattr(import_module(f"sharded_ckpt.{module}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

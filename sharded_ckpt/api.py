@@ -97,21 +97,26 @@ def verify(path: PathLike, **options: Any) -> None:
 
 
 def _submit(path: PathLike, state: Mapping[Any, Any], options: Given, *, in_background: bool) -> PendingSave:
+    return saver.submit(request_for(path, state, options, in_background=in_background))
+
+
+def request_for(path: PathLike, state: Mapping[Any, Any], options: Given, **details: Any) -> SaveRequest:
+    """`details` are further fields of the request."""
     is_portable = as_switch(options.get("portable")) is True
     optimizers: dict[KeyPath, StockOptimizer] = {}
 
     def capture() -> tuple[Mapping[Any, Any], Replicas]:
-        if parse_options(options).async_save:
+        if (parsed := parse_options(options)).async_save and "async_save" in options:
             raise CheckpointError("async_save is an option of the integrations. Here, call save_async instead.")
+        if parsed.saves_by_itself:
+            raise CheckpointError("save_on_signal and local_dir need a loop to act in. Use sharded_ckpt.Checkpointer.")
         live = LiveState(state)
         tree = live.capture()
         optimizers.update(stock_optimizers(live) if is_portable else {})
         return tree, live.replicas
 
     file = StockFiles.one_file(lambda tree: with_stock_optimizers(tree, optimizers)) if is_portable else None
-    return saver.submit(
-        SaveRequest(path, capture, options, "sharded-ckpt", in_background=in_background, stock_files=file)
-    )
+    return SaveRequest(path, capture, options, "sharded-ckpt", stock_files=file, **details)
 
 
 @contextmanager

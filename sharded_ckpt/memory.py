@@ -5,8 +5,9 @@ import functools
 import gc
 import mmap
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,10 +16,12 @@ from numpy.typing import NDArray
 
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.planning.boxes import Box, Shape, row_major_strides, split, whole
+from sharded_ckpt.reporting import warn
 
 # For hints to Linux that Python has no call for. They change only speed, so elsewhere they are skipped.
-libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _MIN_HUGE_BYTES = 4 * 2**20
+_MPS_LOCK = threading.Lock()  # Metal aborts if two threads use it at once
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BITS_OF_SIZE = {size: np.dtype(code) for size, code in {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16"}.items()}
 DTYPES = {
@@ -88,13 +91,14 @@ def copy_values(target: torch.Tensor, source: torch.Tensor) -> None:
     if target.dtype == source.dtype and target.itemsize in INTEGER_OF_SIZE and not lazy:
         bits = INTEGER_OF_SIZE[target.itemsize]
         target, source = target.view(bits), source.view(bits)
-    target.copy_(source)
+    with _MPS_LOCK if target.is_mps or source.is_mps else nullcontext():
+        target.copy_(source)
 
 
 def synchronize(tensors: Iterable[torch.Tensor]) -> None:
     """Wait for the devices of these tensors. Our threads do not share the caller's stream."""
     for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
-        torch.get_device_module(device).synchronize(device)
+        torch.get_device_module(device).synchronize(*[] if device.type == "mps" else [device])
 
 
 @contextmanager
@@ -129,9 +133,17 @@ class ScratchBuffer:
         if size > self._buffer.numel() or (pinned and not self._pinned):
             self._pinned |= pinned
             capacity = 1 << max(size - 1, 4095).bit_length()
-            self._buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
+            try:
+                self._buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
+            except RuntimeError as error:
+                self._buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu")
+                warn_unpinned(error)
             self._memory = bytes_of(self._buffer)
         return self._buffer[:size].view(dtype)
+
+
+def warn_unpinned(cause: object) -> None:
+    warn(f"Memory could not be pinned ({cause}), so copies to and from the GPU are slower.", once="unpinned")
 
 
 def prefer_huge_pages(fresh: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 # Each may import only those before it.
 LAYERS = [
     *("errors", "reporting", "options", "startup", "planning", "memory", "state", "storage", "ranks", "formats"),
-    *("adapters", "loading", "saving", "runs", "api", "integration", "cli", "__main__", "__init__"),
+    *("adapters", "loading", "saving", "runs", "api", "integration", "checkpointer", "cli", "__main__", "__init__"),
 ]
 SOURCES = [
     file for package in ("sharded_ckpt", "lightning_ckpt", "accelerate_ckpt") for file in (ROOT / package).rglob("*.py")

@@ -13,6 +13,7 @@ from sharded_ckpt.options import Options
 
 OPTIONS = {
     "async_save": False,
+    "overlap": False,
     "portable": None,
     "read_from": "auto",
     "replicas": 1,
@@ -24,6 +25,10 @@ OPTIONS = {
     "weights_only": True,
     "resume_data": True,
     "keep_batch_size": False,
+    "auto_resume": False,
+    "save_on_signal": False,
+    "local_dir": None,
+    "local_every": None,
     "process_group": None,
     "storage_options": {},
 }
@@ -32,7 +37,7 @@ OPTIONS = {
 def test_names():
     assert sharded_ckpt.__all__ == [
         *("CheckpointDamagedError", "CheckpointError", "CheckpointMismatchError", "CheckpointNotFoundError"),
-        *("CheckpointUnfinishedError", "RankLostError"),
+        *("CheckpointUnfinishedError", "Checkpointer", "RankLostError"),
         "latest",
         "load",
         "read",
@@ -41,14 +46,14 @@ def test_names():
         "save_async",
         "verify",
     ]
-    assert lightning_ckpt.__all__ == ["ShardedCheckpointIO"]
+    assert lightning_ckpt.__all__ == ["ShardedCheckpointIO", "step"]
     assert lightning_ckpt.strategies.__all__ == [
         "DDPStrategy",
         "DeepSpeedStrategy",
         "FSDPStrategy",
         "ModelParallelStrategy",
     ]
-    assert accelerate_ckpt.__all__ == ["enable"]
+    assert accelerate_ckpt.__all__ == ["enable", "step"]
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ class LoadPlan:
             if mirror.boxes == shards.boxes:
                 self.after.append(lambda mirror=mirror: list(map(copy_values, mirror.views, shards.views)))  # type: ignore[misc]
             else:
-                self._request(mirror, saved)
+                self._request(mirror, saved, is_mirror=True)
 
     def _fill_quantised(self, path: KeyPath, live: torch.Tensor, saved: Any) -> None:
         if self.fits(path, Shards(tuple(live.shape), live.dtype, (), (), ()), saved) and (portion := portion_of(live)):
@@ -222,9 +222,9 @@ class LoadPlan:
             tree = with_nodes(tree, found)
         return map_stored(tree, self.shared_fresh, self.copies)
 
-    def _request(self, shards: Shards, saved: AnyTensor) -> None:
+    def _request(self, shards: Shards, saved: AnyTensor, *, is_mirror: bool = False) -> None:
         if isinstance(saved, StoredTensor):
-            self.wants += map(Want, itertools.repeat(saved), shards.boxes, shards.views)
+            self.wants += map(Want, itertools.repeat(saved), shards.boxes, shards.views, itertools.repeat(is_mirror))
         else:
             self.after.append(lambda: shards.copy_from(saved))
 

@@ -1,5 +1,6 @@
 """Random number generators. A rank gets its own streams back, and new ranks share streams as the old ones did."""
 
+import functools
 import itertools
 import math
 import random
@@ -54,7 +55,7 @@ class GeneratorStream(_Streams):
 
 
 class GlobalStreams(_Streams):
-    """Python's, NumPy's and torch's global generators, and that of this rank's accelerator."""
+    """Python's, NumPy's and torch's global generators, and those of the accelerators."""
 
     def _generators(self, *, in_use_only: bool) -> dict[str, _Generator]:
         generators = {
@@ -66,6 +67,12 @@ class GlobalStreams(_Streams):
             device = torch.get_device_module(kind)
             # Asking a device that is not in use would create a context on it.
             if not in_use_only or getattr(device, "is_initialized", lambda: True)():
+                for index in range(count) if (count := device.device_count()) > 1 else ():
+                    get, set_state = (
+                        functools.partial(each, device=index) for each in (device.get_rng_state, device.set_rng_state)
+                    )
+                    generators[f"{kind}:{index}"] = _of_torch(get, set_state, lambda seed: None)
+                # Last, so that a rank's own stream follows it to whichever device is its current one now.
                 generators[kind] = _of_torch(device.get_rng_state, device.set_rng_state, device.manual_seed)
         return generators
 

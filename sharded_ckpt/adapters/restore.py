@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ from sharded_ckpt.state.tree import (
     set_node,
     walk,
 )
+
+_MIN_BYTES_FROM_HOST = 2**16
 
 
 class Restore:
@@ -117,8 +120,9 @@ class Restore:
             self._plan.problem(
                 path, "has a state_dict of its own kind, which differed on each rank. Resume at the saved world size."
             )
-        loaded = self._rebuild(path, live, self.in_live_group_order(target, stored))
-        self._plan.after.append(functools.partial(target.load_state_dict, loaded))
+        devices: dict[KeyPath, torch.device] = {}
+        loaded = self._rebuild(path, live, self.in_live_group_order(target, stored), devices)
+        self._plan.after.append(functools.partial(_load_from_host, target, loaded, devices))
 
     def plan_optimizer(self, path: KeyPath, access: Any, stored: Any, weights: list[Mapping[str, Any]]) -> None:
         access = self._live.through_wrapper(access)
@@ -166,8 +170,11 @@ class Restore:
             self._plan.problem(path, "is a plain value, which is replaced in the state. Pass a mutable dict.")
         self._plan.after.append(lambda: set_node(self._live.state, path, value))
 
-    def _rebuild(self, root: KeyPath, live: Any, stored: Any) -> Any:
-        """The argument for an object's `load_state_dict`: the stored structure, on the live tensors' layout."""
+    def _rebuild(self, root: KeyPath, live: Any, stored: Any, devices: dict[KeyPath, torch.device]) -> Any:
+        """The argument for an object's `load_state_dict`: the stored structure, on the live tensors' layout.
+
+        Large tensors stay on the host, and their `devices` are noted.
+        """
 
         def place(path: KeyPath, saved: Any) -> Any:
             if is_stored_quantised(saved) and is_sharded(target := node_at(live, path)):
@@ -177,7 +184,9 @@ class Restore:
                 return self._plan.materialize(saved)
             # A plain tensor is not filled in place: the object may clear its own first, or share it with a model.
             if not is_sharded(target):
-                return self._plan.shared_fresh(saved, "cpu" if target.is_meta else target.device)
+                if not (target.is_meta or target.is_cpu) and target.nbytes >= _MIN_BYTES_FROM_HOST:
+                    devices[path] = target.device
+                return self._plan.shared_fresh(saved, "cpu" if target.is_meta or path in devices else target.device)
             self._plan.fill((*root, *path), target, saved)
             return target
 
@@ -185,6 +194,20 @@ class Restore:
             return is_plain_container(node) and not is_stored_quantised(node)
 
         return map_tree(stored, place, enter, copies=self._plan.copies)
+
+
+def _load_from_host(target: Any, loaded: Any, devices: Mapping[KeyPath, torch.device]) -> None:
+    """An object that copies the values in needs no second copy on its device. Any other is then given one."""
+    if devices:
+        with suppress(RuntimeError):  # it computes with them; any other error comes again below
+            target.load_state_dict(loaded)
+            held = target.state_dict()
+            if all(getattr(node_at(held, path), "device", device) == device for path, device in devices.items()):
+                return
+        for path, device in devices.items():
+            tensor = node_at(loaded, path)
+            tensor.data = tensor.data.to(device)
+    target.load_state_dict(loaded)
 
 
 def _holds_optimizer_state(stored: Any) -> bool:

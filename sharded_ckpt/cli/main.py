@@ -1,8 +1,10 @@
 """The commands' arguments and exit codes. Anything that needs torch is imported once a command runs."""
 
 import json
+import os
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +20,7 @@ FOUND_SOMETHING, FAILED = 1, 2
 
 app = typer.Typer(
     help="Look inside checkpoints, check them, compare them and convert them. Paths may be URLs.\n\n"
-    "Exit status: 0 for success, 1 if verify finds damage or diff a difference, 2 for any other failure.",
+    "Exit status: 0 for success, 1 if verify, diff or doctor finds something, 2 for any other failure.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -52,6 +54,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _before_any_command(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # which DeepSpeed's launcher adds
 ) -> None:
     pass
 
@@ -149,6 +152,28 @@ def export(
         from sharded_ckpt.cli import export as command
 
         command.run(source, destination, target, entries or [], dtype, prefixes, shard_bytes, options, force=force)
+
+
+@app.command()
+def doctor(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="Where checkpoints will go.")],
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Check this machine or, under a launcher, this cluster: network, storage, devices, a save and a load."""
+    with _reporting(as_json):
+        options = _options(storage)
+        from sharded_ckpt.cli import doctor as command
+
+        warnings.filterwarnings("ignore", message=".* separate disks")  # a check says so
+        report, is_stuck = command.report(path, options)
+        if report["rank"] == 0 or report["checks"][0]["status"] == command.FAILED:
+            screen.show(report, command.render, as_json)
+        elif not report["ok"]:
+            time.sleep(1)  # a launcher would end rank 0 before it has printed
+    if is_stuck:
+        os._exit(FOUND_SOMETHING)
+    raise typer.Exit(0 if report["ok"] else FOUND_SOMETHING)
 
 
 def main() -> None:

@@ -3,12 +3,12 @@
 import json
 import math
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, NamedTuple
 
 Report = dict[str, Any]
+_STATUS_AFTER_SIGPIPE = 141
 
 # The engine's messages name its Python arguments and its ranks.
 _COMMAND_TERMS = {
@@ -82,7 +82,7 @@ def _write(text: str, stream: IO[str]) -> None:
     except BrokenPipeError:
         # As after `| head`. Python's own status, 1, would report damage, and its flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(_STATUS_AFTER_SIGPIPE)
 
 
 def note(message: str) -> None:

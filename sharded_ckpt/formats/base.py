@@ -120,6 +120,7 @@ class OutputFile(NamedTuple):
 
     name: str
     fill: Callable[[FileStream], object]
+    size: int = 0  # roughly, if it is known
 
 
 def small_file(name: str, data: bytes) -> OutputFile:

@@ -1,26 +1,29 @@
 """One host's options, and its saves, searches and removals, in the order that keeps a checkpoint whole at all times."""
 
 import dataclasses
+import functools
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
-from sharded_ckpt.errors import CheckpointError
+from sharded_ckpt.errors import CheckpointError, RankLostError
 from sharded_ckpt.formats.base import small_file
 from sharded_ckpt.formats.hugging_face.writer import PRETRAINED_FILES
 from sharded_ckpt.formats.native import manifest, single_file
 from sharded_ckpt.formats.native.file_names import PREFIX
-from sharded_ckpt.formats.native.folder import Status, mark_unfinished
+from sharded_ckpt.formats.native.folder import Status, copy_checkpoint, mark_unfinished
 from sharded_ckpt.options import Given, Options, alone, parse_options
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.reporting import show_log, warn
-from sharded_ckpt.runs.catalogue import HostNaming, Listed, examine, is_ours, scan
+from sharded_ckpt.runs.catalogue import HostNaming, Listed, examine, is_ours, non_finite_in, scan
 from sharded_ckpt.runs.host_files import HostFiles
 from sharded_ckpt.runs.latest import first_whole
+from sharded_ckpt.runs.probes import require_links, require_writable
 from sharded_ckpt.runs.removal import remove_checkpoint, remove_supplements
-from sharded_ckpt.runs.retention import to_delete
+from sharded_ckpt.runs.retention import last_sound, to_delete
 from sharded_ckpt.runs.signals import SavePoint
 from sharded_ckpt.saving.pending import PendingSave
 from sharded_ckpt.saving.request import Replicas, SaveRequest
@@ -170,13 +173,51 @@ class HostCheckpoints:
 
     def rotate(self, folder: PathLike, pattern: str, limit: int, protected: Collection[str]) -> None:
         """Keep `limit` checkpoints, once the save in flight has committed. Rank 0's `protected` names stay."""
+        action = functools.partial(self.rotate_now, folder=folder, pattern=pattern, limit=limit, protected=protected)
+        saver.after_commit(lambda: saver.run(f"rotate {folder}", self.given, action))
 
-        def rotate(team: Team, options: Options) -> None:
-            catalogue = self._scan(team, folder, pattern)
-            for each in team.decide(None, lambda _: to_delete(catalogue, limit, protected)):
-                remove_checkpoint(team, each.path, options, self.files)
+    def rotate_now(
+        self,
+        team: Team,
+        options: Options,
+        folder: PathLike,
+        pattern: str,
+        limit: int,
+        protected: Collection[str],
+        *,
+        all_remains: bool = False,
+    ) -> None:
+        """With `all_remains`, whatever is unfinished goes too."""
+        catalogue, non_finite = self._scan(team, folder, pattern), _non_finite_counter(options)
+        remains = [each for each in catalogue if all_remains and not each.is_whole]
+        for each in team.decide(None, lambda _: to_delete(catalogue, limit, protected, non_finite) + remains):
+            remove_checkpoint(team, each.path, options, self.files)
 
-        saver.after_commit(lambda: saver.run(f"rotate {folder}", self.given, rotate))
+    def remove_unless_last_sound(self, path: str, kept: Sequence[str], spared: list[str]) -> None:
+        """For a host that chooses by itself. `spared` is what earlier calls have left, and is brought up to date."""
+
+        def remove(team: Team, options: Options) -> None:
+            surplus = [each for each in (path, *spared) if each not in kept]
+            surplus, sound = team.decide(
+                None, lambda _: (surplus, last_sound(surplus, kept, _non_finite_counter(options)))
+            )
+            spared[:] = [] if sound is None else [sound]
+            for each in (each for each in surplus if each != sound):
+                remove_checkpoint(team, each, options, self.files)
+
+        saver.after_commit(lambda: saver.run(f"remove {path}", self.given, remove))
+
+    def check_setup(self, folder: PathLike | None, *, all_write: bool, streams_to_rank_0: bool) -> None:
+        """Find now what would fail the first save. `folder` is where it will go, if that is known."""
+        if folder is not None:
+            check = functools.partial(require_writable, path=folder, all_write=all_write)
+            saver.run(f"prepare to save in {folder}", self.given, check)
+        try:
+            saver.run("connect the ranks", self.given, lambda team, _: require_links(team))
+        except RankLostError as error:
+            if streams_to_rank_0 or self.options.replicas > 1 or self.options.local_dir:
+                raise
+            warn(f"{error} Until then, a load works only where every rank can see the files.", once="no links")
 
     def drop_supplements(self, folder: PathLike, pattern: str, rank: int, below: int) -> None:
         """After the commit, delete a rank's own part of checkpoints with low numbers that its disk holds no more of."""
@@ -208,10 +249,9 @@ class HostCheckpoints:
                 remove_checkpoint(team, first, options, self.files)
             if team.first_on_disk(place.parent().identity()) and place.parent().kind() == "folder":
                 if os.path.isdir(place.path) and not os.path.islink(place.path):
-                    os.rename(place.path, aside := f"{place.path}-files-{secrets.token_hex(4)}")
+                    shutil.move(place.path, aside := f"{place.path}-files-{secrets.token_hex(4)}")
                     warn(f"{first} becomes a link, so the files that were added to it are now in {aside}.")
-                os.symlink(relative, temporary := f"{place.path}.{secrets.token_hex(4)}")
-                os.replace(temporary, place.path)
+                _link_or_copy(relative, place)
                 place.sync_name()
 
         saver.after_commit(lambda: saver.run(f"link {path}", self.given, link))
@@ -219,3 +259,24 @@ class HostCheckpoints:
     def _scan(self, team: Team, folder: PathLike, pattern: str) -> list[Listed]:
         # Hosts may spell a path differently on each rank. Only the save or load itself warns of that.
         return scan(team, team.from_rank(0, as_text(folder)), self.options, HostNaming(pattern, self.files))
+
+
+def _link_or_copy(relative: str, place: Folder) -> None:
+    """Like stock, this copies where there are no links, as on a mounted bucket or under Windows."""
+    folder, temporary = place.parent(), f".{PREFIX}link-{secrets.token_hex(4)}"
+    try:
+        os.symlink(relative, folder / temporary)
+        os.replace(folder / temporary, place.path)
+    except OSError as error:
+        folder.delete(temporary)
+        warn(f"{place.path} could not be made a link ({error}), so it is a copy.", once="no symlinks")
+        if (target := folder.child(relative)).kind() == "file":
+            folder.copy(relative, temporary)
+            folder.rename(temporary, place.name)
+        elif target.kind() == "folder":
+            folder.delete(place.name)
+            copy_checkpoint(target, place)
+
+
+def _non_finite_counter(options: Options) -> Callable[[str], int]:
+    return functools.cache(functools.partial(non_finite_in, options=options))

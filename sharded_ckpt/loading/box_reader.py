@@ -73,8 +73,8 @@ class BoxReader:
             max((folder.parallel_reads for folder in folder_of.values()), default=1),
             max(1, options.memory_budget // (16 * 2**20)),
         )
-        self._is_remote = any(folder.is_remote for folder in folder_of.values())
-        shares = 4 * self._threads if self._is_remote else 1
+        self.is_remote = any(folder.is_remote for folder in folder_of.values())
+        shares = 4 * self._threads if self.is_remote else 1
         most = max(options.chunk_bytes, min(_MAX_JOB_BYTES, options.memory_budget // shares))
         # A power of two, so that jobs can end where blocks do, and no block is read by two of them.
         self._job_bytes = 1 << (most.bit_length() - 1)
@@ -109,13 +109,23 @@ class BoxReader:
             self._work(iter(next_job, None), ScratchBuffer(), counted=True)
 
         # More threads than cores only slow reads from the page cache, so the rest join once storage keeps one waiting.
-        leading = min(count, self._threads if self._is_remote else _cores_for_a_rank(self._team.size))
+        leading = min(count, self._threads if self.is_remote else _cores_for_a_rank(self._team.size))
         return [lead] * leading + [stand_by] * (count - leading)
 
-    def read(self, reads: Mapping[str, Sequence[Read]], scratch: ScratchBuffer) -> bool:
-        """Do these reads on the calling thread, and say whether all succeeded."""
-        self._work(self._jobs(reads), scratch, counted=False)  # whoever is sent these bytes counts them
-        return self.failures.keys().isdisjoint(reads)
+    def read(self, reads: Mapping[str, Sequence[Read]], scratch: ScratchBuffer) -> None:
+        """Do these reads on the calling thread. Call `finish_checks` after the last."""
+        for name, each in reads.items():
+            if self._last_opened is not None and self._last_opened.name != name:
+                self.finish_checks()
+            self._work(self._jobs({name: each}), scratch, counted=False)  # whoever is sent these bytes counts them
+
+    def finish_checks(self) -> None:
+        """Another tool's checksum may cover more than was read of the last file."""
+        opened, self._last_opened = self._last_opened, None
+        if opened is not None and not opened.file.has_blocks and opened.name not in self.failures:
+            with self._team.working(), self._noting_failure(opened.name):
+                for damage in opened.file.damaged_blocks(self._chunk_bytes, lambda count: self._team.advance()):
+                    raise CheckpointDamagedError(damage)
 
     def _work(
         self, jobs: Iterator[tuple[_SharedDataFile, list[_Segment]]], scratch: ScratchBuffer, *, counted: bool

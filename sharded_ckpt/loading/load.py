@@ -1,5 +1,6 @@
 """One load: the stored tree, the ranks' joint check of it against the live state, and the plan."""
 
+import dataclasses
 import functools
 import posixpath
 import time
@@ -139,11 +140,12 @@ class Load:
         findings.borrowed = [name for name in findings.borrowed + self._borrowed if not f"{name}.".startswith(divided)]
         self._borrowed = []
         checked = team.decide(findings, lambda each: self._check(each, strict=strict))
-        schedule = Schedule(team, self.checkpoint, self._options, plan.wants)
+        schedules = self._schedules(team, plan.wants)
         team.caveat = _MODIFIED if live else ""
         for action in plan.before:
             action()
-        schedule.run()
+        for schedule in schedules:
+            schedule.run()
         for action in plan.after:
             action()
         size, self._read_early = sum(want.target.nbytes for want in plan.wants) + self._read_early, 0
@@ -155,6 +157,15 @@ class Load:
         self._findings.cast += checked.cast
         self._findings.borrowed += checked.borrowed
         self._findings.notes += notes
+
+    def _schedules(self, team: Team, wants: list[Want]) -> list[Schedule]:
+        mirrors = [each for each in wants if each.is_mirror]
+        if self._options.read_from == "rank0" or not team.decide(bool(mirrors), any):
+            return [Schedule(team, self.checkpoint, self._options, wants)]
+        return [
+            Schedule(team, self.checkpoint, self._options, [each for each in wants if not each.is_mirror]),
+            Schedule(team, self.checkpoint, dataclasses.replace(self._options, read_from="once"), mirrors),
+        ]
 
     def finish(self, *, speak: bool, more_notes: Collection[str] = ()) -> LoadReport:
         self.checkpoint.release()

@@ -128,7 +128,7 @@ class OpenCheckpoint:
         raise CheckpointError(f"{self.path} has no entry {name!r}. Choose among: {some(there, 16) or 'none'}.")
 
     def with_quantised_whole(self, tree: dict[Any, Any], *, decoded: bool) -> dict[Any, Any]:
-        """No other format has our pieces. One piece is read as its class; several are decoded, as they are asked for."""
+        """No other format has our pieces. One piece is read as its class, and several are decoded on demand."""
         plan, found = self._load.new_plan(self._team), dict[KeyPath, AnyTensor]()
         for path, node in walk(tree, is_stored_quantised):
             if is_decodable(node) and (decoded or len(pieces_of(node)) > 1):

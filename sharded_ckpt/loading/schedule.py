@@ -5,8 +5,8 @@ A shared disk, rank-0 broadcast, node-local disks and replicas differ only in wh
 
 import functools
 import secrets
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -25,7 +25,7 @@ from sharded_ckpt.loading.finding import Checkpoint
 from sharded_ckpt.memory import as_target, synchronize, view_of
 from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import whole
-from sharded_ckpt.planning.reads import Overlap, Stream, choose_servers, overlaps, plan_streams
+from sharded_ckpt.planning.reads import Overlap, choose_servers, overlaps, plan_streams
 from sharded_ckpt.ranks.store_team import StoreTeam
 from sharded_ckpt.ranks.team import Team
 from sharded_ckpt.state.stored import StoredTensor, Want
@@ -33,12 +33,12 @@ from sharded_ckpt.storage.base import Folder
 
 # On a shared disk every host sees the same damaged file, and asking a thousand of them would not mend it.
 _MAX_ATTEMPTS = 4
+# Each server of the same ranks costs every one of them its connections.
+_MAX_SERVERS = 8
+_UNITS_FROM_A_BUCKET = 6
+_MAX_FILES_TO_LIST = 1000
 
-
-class _Pending(msgspec.Struct, gc=False):
-    order: int
-    audience: Hashable  # reads that other ranks probably want too are asked for apart, so that they can be relayed
-    read: Read
+_Pending = tuple[int, Read]  # with its tensor's order in the file
 
 
 class _VisibleFiles(NamedTuple):
@@ -56,18 +56,20 @@ class Schedule:
         self._targets = [want.target for want in wants]
         self._pending = plan_reads(checkpoint.path, wants)
         self._folder_of: dict[str, Folder] = {}
+        self._sizes: dict[str, Mapping[str, int]] = {}
         self._looked_for: set[str] = set()
         self._flaws: dict[str, CheckpointError] = {}
         self._doubted: set[str] = set()
         self._assign()
         if isinstance(checkpoint.source, ForeignSource):
-            reads = (each.read for pending in self._pending.values() for each in pending)
+            # A server checks what it streams.
+            reads = (read for name, each in self._pending.items() if not self._is_streamed(name) for _, read in each)
             check_crcs(team, checkpoint, reads, self._folder_of, options.chunk_bytes)
 
     def run(self) -> None:
         synchronize(self._targets)
         for attempt in range(1, _MAX_ATTEMPTS + 1):
-            failures, unfinished = self._attempt()
+            failures = self._attempt()
             verdict = self._team.decide(
                 [(name, self._folder_of[name].identity(), failure) for name, failure in failures.items()],
                 lambda reports: [(rank, *failure) for rank, each in enumerate(reports) for failure in each],
@@ -75,6 +77,8 @@ class Schedule:
             if not verdict:
                 synchronize(self._targets)
                 return
+            reader_of = {name: self._servers[name] for name in self._pending if self._is_streamed(name)}
+            unfinished = {name for rank, name, *_ in verdict if rank == reader_of.get(name, self._team.rank)}
             self._note(verdict)
             if attempt == _MAX_ATTEMPTS:
                 raise shared(self._flaws[verdict[0][1]])
@@ -91,16 +95,21 @@ class Schedule:
                     del self._folder_of[name]
 
     def _assign(self) -> None:
-        """Find a server for each wanted file that its reader cannot see."""
+        """Find a server for each wanted file that some rank cannot see, or that is to be read once for several."""
         self._look_for(self._pending)
-        unseen = [name for name in self._pending if name not in self._folder_of]
-        sought = self._team.decide(unseen, lambda lists: sorted({name for each in lists for name in each}))
+        is_once = self._options.read_from == "once"
+        own = {name: name in self._folder_of for name in self._pending if is_once or name not in self._folder_of}
+        sought = self._team.decide(own, _sought)
         self._servers: dict[str, int] = {}
         if sought:
-            self._look_for(self._listed(sought))
+            self._look_for(self._listed([name for name in sought if not is_once or not sought[name]]))
             flaws = {name: self._flaws[name] for name in sought if name in self._flaws}
             offer = _VisibleFiles({name: name in self._doubted for name in sought if name in self._folder_of}, flaws)
-            self._servers = self._team.decide(offer, functools.partial(self._choose, sought))
+            self._servers = self._team.decide(offer, functools.partial(self._choose, list(sought)))
+
+    def _is_streamed(self, name: str) -> bool:
+        """Whether this rank gets a file's boxes from its server's stream, even if it is the server."""
+        return name in self._servers and (name not in self._folder_of or self._options.read_from != "auto")
 
     def _listed(self, names: list[str]) -> list[str]:
         """Narrow a long search with one listing. Rank 0 still opens each, in case the listing is stale."""
@@ -115,7 +124,7 @@ class Schedule:
             for folder in () if name in self._looked_for or facts is None else self._checkpoint.folders:
                 expected = facts and facts.size
                 try:
-                    size = folder.size(name)
+                    size = self._sizes_in(folder).get(name) or folder.size(name)
                 except OSError as error:
                     self._flaws.setdefault(name, CheckpointError(explain(error)))
                     continue
@@ -130,6 +139,16 @@ class Schedule:
             self._looked_for.add(name)
             self._team.advance()
 
+    def _sizes_in(self, folder: Folder) -> Mapping[str, int]:
+        if folder.path not in self._sizes:
+            # The folder of a single file may hold a great many others.
+            source = self._checkpoint.source
+            is_worth_it = (
+                isinstance(source, NativeSource) and not source.is_one_file and len(source.files) < _MAX_FILES_TO_LIST
+            )
+            self._sizes[folder.path] = folder.sizes() if is_worth_it else {}
+        return self._sizes[folder.path]
+
     def _choose(self, sought: list[str], offers: list[_VisibleFiles]) -> dict[str, int]:
         holders: defaultdict[str, list[int]] = defaultdict(list)
         for rank, offer in enumerate(offers):
@@ -140,7 +159,7 @@ class Schedule:
             trusted = {
                 name: [rank for rank in ranks if not offers[rank].files[name]] for name, ranks in holders.items()
             }
-            return choose_servers({name: trusted[name] or holders[name] for name in holders})
+            return choose_servers({name: (trusted[name] or holders[name])[:_MAX_SERVERS] for name in holders})
         flaws = {name: flaw for offer in reversed(offers) for name, flaw in offer.flaws.items()}
         causes = [flaws[name] for name in lost if name in flaws][:3]
         if absent := [name for name in lost if name not in flaws]:
@@ -148,43 +167,35 @@ class Schedule:
         is_damage = any(isinstance(each, CheckpointDamagedError) for each in causes)
         raise shared((CheckpointDamagedError if is_damage else CheckpointError)(" ".join(map(str, causes))))
 
-    def _attempt(self) -> tuple[dict[str, CheckpointError], set[str]]:
-        """Returns the files that this rank failed to read, and those of which it still lacks some part."""
-        team = self._team
+    def _attempt(self) -> dict[str, CheckpointError]:
+        """Returns the files that this rank failed to read."""
+        team, options = self._team, self._options
         local_reader, server_reader = (
-            BoxReader(team, self._checkpoint.source, self._folder_of, self._options) for _ in range(2)
+            BoxReader(team, self._checkpoint.source, self._folder_of, options) for _ in range(2)
         )
         local = {
-            name: [each.read for each in reads] for name, reads in self._pending.items() if name in self._folder_of
+            name: [read for _, read in each] for name, each in self._pending.items() if not self._is_streamed(name)
         }
-        team.expect(sum(each.read[1].nbytes for reads in self._pending.values() for each in reads))
+        team.expect(sum(target.nbytes for reads in self._pending.values() for _, (_, target) in reads))
         tasks = local_reader.tasks(local)
-        not_received: set[str] = set()
         if self._servers:
             assert isinstance(team, StoreTeam)
-            asked = self._remote_messages()
-            name, mine = team.scatter(list(asked), _name_streams)
-            incoming = [(each, asked[each.server, each.digest]) for each in mine if team.rank in each.clients]
-            for stream, messages in incoming:
-                streams.ask(team, stream, name, messages)
-            outgoing = [stream for stream in mine if stream.server == team.rank]
-            tasks.append(lambda: streams.serve(team, outgoing, name, server_reader))
-            tasks.append(lambda: not_received.update(streams.receive(team, incoming, name)))
+            # gloo cannot use a store prefix twice.
+            name, unit_bytes = team.decide(
+                options.chunk_bytes, lambda each: (f"streams-{secrets.token_hex(4)}", min(each))
+            )
+            wanted = {
+                file: streams.WantedParts(each, unit_bytes) for file, each in self._pending.items() if file not in local
+            }
+            digests = {
+                file: xxhash.xxh3_128_digest(msgspec.msgpack.encode(list(each.places), enc_hook=str))
+                for file, each in wanted.items()
+            }
+            mine = team.scatter(digests, functools.partial(plan_streams, servers=self._servers))
+            round_bytes = unit_bytes * (_UNITS_FROM_A_BUCKET if server_reader.is_remote else 1)
+            tasks.append(functools.partial(streams.run, team, mine, name, wanted, server_reader, round_bytes))
         team.run(tasks)
-        return server_reader.failures | local_reader.failures, not_received | local_reader.failures.keys()
-
-    def _remote_messages(self) -> dict[tuple[int, Hashable], list[list[Read]]]:
-        """What this rank must be sent, by server and a digest of the requests."""
-        groups: defaultdict[tuple[int, Hashable], list[Read]] = defaultdict(list)
-        for name in sorted(self._pending.keys() - self._folder_of.keys()):
-            for pending in sorted(self._pending[name], key=lambda pending: pending.order):
-                groups[self._servers[name], pending.audience].append(pending.read)
-        asked: dict[tuple[int, Hashable], list[list[Read]]] = {}
-        for (server, audience), reads in groups.items():
-            messages = streams.pack(reads, self._options.chunk_bytes)
-            described = msgspec.msgpack.encode((audience, streams.requests_of(messages)), enc_hook=str)
-            asked[server, xxhash.xxh3_128_digest(described)] = messages
-        return asked
+        return server_reader.failures | local_reader.failures
 
 
 def read_whole(
@@ -209,25 +220,26 @@ def _missing_files(checkpoint: Checkpoint, names: Sequence[str]) -> CheckpointEr
     )
 
 
-def _name_streams(asked: list[list[tuple[int, Hashable]]]) -> list[tuple[str, list[Stream]]]:
-    name = f"streams-{secrets.token_hex(4)}"  # gloo cannot use a store prefix twice
-    return [(name, mine) for mine in plan_streams(asked)]
+def _sought(reports: list[dict[str, bool]]) -> dict[str, bool]:
+    """From whether each rank sees a file that it wants: the files to be streamed, with whether all such ranks do."""
+    counts = Counter(name for each in reports for name in each)
+    unseen = {name for each in reports for name, is_seen in each.items() if not is_seen}
+    return {name: name not in unseen for name in sorted(counts) if name in unseen or counts[name] > 1}
 
 
 def plan_reads(path: str, wants: Sequence[Want]) -> dict[str, list[_Pending]]:
     """The reads that fill the wants, by file."""
     planned: dict[Hashable, list[Overlap] | None] = {}
     pending: defaultdict[str, list[_Pending]] = defaultdict(list)
-    for stored, box, tensor in wants:
+    for stored, box, tensor, _ in wants:
         key = (id(stored.boxes), box)
         if (found := planned.get(key) or planned.setdefault(key, overlaps(stored.boxes, box))) is None:
             raise CheckpointDamagedError(
                 f"the stored pieces of {stored.name} overlap or leave a gap, so {path} is damaged or was saved by only "
                 "some ranks. Use another checkpoint."
             )
-        audience = (stored.per_rank, box.size == stored.shape)
         target = as_target(tensor, box.size, stored.dtype)
         for piece, source, within in found:
             request = Request(stored.files[piece], stored.address(piece), stored.dtype, stored.boxes[piece], source)
-            pending[request.file].append(_Pending(stored.order, audience, (request, view_of(target, within))))
+            pending[request.file].append((stored.order, (request, view_of(target, within))))
     return pending

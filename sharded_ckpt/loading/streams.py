@@ -1,139 +1,250 @@
-"""Carries boxes from a rank that can see their files to ranks that cannot, a bounded message at a time."""
+"""Carries boxes from the one rank that reads a file to the ranks that want them, a bounded round at a time."""
 
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from math import prod
 from typing import Any, cast
 
 import msgspec
+import numpy as np
 import torch
 
 from sharded_ckpt.loading.box_reader import BoxReader, Read, Request
 from sharded_ckpt.memory import ScratchBuffer, Target, bits_in, bytes_of, copy_values, view_of
-from sharded_ckpt.planning.boxes import row_major_strides, split
+from sharded_ckpt.planning.boxes import Box, Shape, intersect, row_major_strides, split, whole
 from sharded_ckpt.planning.reads import Stream
 from sharded_ckpt.ranks.link import Link
 from sharded_ckpt.ranks.store_team import StoreTeam
-from sharded_ckpt.ranks.team import Team
 
-# A message is a header, whose first byte says whether the server could read the rest, and then aligned boxes.
 _ALIGNMENT = 16
+# A part of this size is a message of its own, which can go from and to live memory with no copy.
+_OWN_MESSAGE_BYTES = 2**18
+
+# Where a part lies in its file: its tensor's order, and the first element of its unit. All ranks cut a stored box into
+# the same units, so that the server can read each once, whichever parts of it they want.
+_Place = tuple[int, Shape]
+_Memory = dict[int, memoryview]  # of each part of a round, by its number
+_Transfers = list[tuple[Link, Any]]
 
 
-def pack(reads: Sequence[Read], message_bytes: int) -> list[list[Read]]:
-    """Group reads into messages, cutting those that are too large for one."""
-    messages: list[list[Read]] = []
-    room = 0
-    for read in reads:
-        for piece in [read] if _room_for(read[0]) <= message_bytes else _cut(*read, message_bytes):
-            if (size := _room_for(piece[0])) > room:
-                messages.append([])
-                room = message_bytes
-            messages[-1].append(piece)
-            room -= size
-    return messages
+class WantedParts:
+    """What one rank wants of one file, in parts that are each within a unit."""
 
-
-def _cut(request: Request, target: Target, limit: int) -> Iterator[Read]:
-    part = request.part
-    for box in split(part, row_major_strides(part.size), limit // request.dtype.itemsize):
-        yield msgspec.structs.replace(request, part=box), view_of(target, box.relative_to(part))
-
-
-def ask(team: StoreTeam, stream: Stream, name: str, messages: list[list[Read]]) -> None:
-    """Tell the server what the stream's clients want. They all want the same, so the first speaks for them."""
-    if stream.clients[0] == team.rank:
-        team.post(f"{name}/{stream.number}", requests_of(messages))
-
-
-def requests_of(messages: list[list[Read]]) -> list[list[Request]]:
-    return [[request for request, _ in message] for message in messages]
-
-
-def serve(team: StoreTeam, streams: Sequence[Stream], name: str, reader: BoxReader) -> None:
-    buffers, scratch = (ScratchBuffer(), ScratchBuffer()), ScratchBuffer()
-    for stream in streams:
-        messages = cast(list[list[Request]], team.receive(f"{name}/{stream.number}"))
-        with closing(Link(team, f"{name}/{stream.number}/serve", team.rank, stream.clients[0])) as link:
-            sending = None
-            for number, requests in enumerate(messages):
-                # One buffer is read into while the other is on the wire.
-                starts = _starts(requests)
-                message = buffers[number % 2].take(starts[-1])
-                memory = bytes_of(message)
-                reads: defaultdict[str, list[Read]] = defaultdict(list)
-                for request, start in zip(requests, starts, strict=False):
-                    reads[request.file].append((request, bits_in(memory, start, request.part.size, request.dtype)))
-                memory[0] = reader.read(reads, scratch)
-                if sending is not None:
-                    link.finish(sending)
-                sending = link.start(message)
-            link.finish(sending)
-
-
-def receive(team: Team, streams: Sequence[tuple[Stream, list[list[Read]]]], name: str) -> set[str]:
-    """Receive, pass on and unpack. Returns the files that did not arrive whole."""
-    failed: set[str] = set()
-    buffers = ScratchBuffer(), ScratchBuffer()
-    for stream, messages in streams:
-        with ExitStack() as links, torch.inference_mode():
-
-            def connect(role: str, sender: int, receiver: int, number: int = stream.number) -> Link:
-                return links.enter_context(closing(Link(team, f"{name}/{number}/{role}", sender, receiver)))
-
-            # Children first: the server must not start until the whole tree is listening.
-            children = [connect("relay", team.rank, child) for child in stream.children(team.rank)]
-            parent = connect(
-                "serve" if stream.clients[0] == team.rank else "relay", stream.parent(team.rank), team.rank
-            )
-            for reads, message in _arrivals(parent, messages, buffers):
-                relays = [(child, child.start(message)) for child in children]
-                # This also keeps a failed load from writing to live state any longer.
-                team.advance(sum(target.nbytes for _, target in reads))
-                if bytes_of(message)[0]:
-                    _unpack(message, reads)
+    def __init__(self, reads: Iterable[tuple[int, Read]], unit_bytes: int) -> None:
+        self.places: dict[Request, _Place] = {}
+        self.targets: defaultdict[Request, list[Target]] = defaultdict(list)
+        for order, (request, target) in reads:
+            units = _units(request.stored.size, unit_bytes // request.dtype.itemsize)
+            for unit in units:
+                if len(units) == 1:
+                    part, view = request, target
+                elif (box := intersect(unit, request.part)) is not None:
+                    part, view = (
+                        msgspec.structs.replace(request, part=box),
+                        view_of(target, box.relative_to(request.part)),
+                    )
                 else:
-                    failed.update(request.file for request, _ in reads)
-                for child, relay in relays:
-                    child.finish(relay)
-    return failed
+                    continue
+                self.places[part] = order, unit.offset
+                self.targets[part].append(view)
 
 
-def _arrivals(
-    link: Link, messages: list[list[Read]], buffers: tuple[ScratchBuffer, ScratchBuffer]
-) -> Iterator[tuple[list[Read], torch.Tensor]]:
-    """Each message, while the next is already on its way into the other buffer."""
+class Relay:
+    """One rank's work in one stream. Its parts are numbered: first its own, and then those that only others want."""
 
-    def listen(number: int) -> tuple[torch.Tensor, Any]:
-        pinned = any(isinstance(target, torch.Tensor) and target.is_cuda for _, target in messages[number])
-        message = buffers[number % 2].take(_starts(request for request, _ in messages[number])[-1], pinned=pinned)
-        return message, link.start(message)
+    def __init__(self, team: StoreTeam, stream: Stream, name: str, wanted: Sequence[WantedParts]) -> None:
+        self._team, self._stream, self._name = team, stream, f"{name}/{stream.number}"
+        places = {part: place for each in wanted for part, place in each.places.items()}
+        self._targets = [targets for each in wanted for targets in each.targets.values()]
+        numbers, self._places = dict(zip(places, itertools.count())), list(places.values())
+        # For each child, its own number of each of our parts that it wants.
+        self._wanted_by: dict[int, dict[int, int]] = {}
+        for child in stream.children:
+            theirs: Any = list(places.items()) if stream.knows_children else team.receive(f"{self._name}/wants/{child}")
+            self._wanted_by[child] = {}
+            for their_number, (part, place) in enumerate(theirs):
+                if (number := numbers.setdefault(part, len(numbers))) == len(self._places):
+                    self._places.append(place)
+                self._wanted_by[child][number] = their_number
+        self._parts = list(numbers)
+        self._sizes = [each.part.volume * each.dtype.itemsize for each in self._parts]
+        if stream.parent is not None and not stream.parent_knows:
+            team.post(f"{self._name}/wants/{team.rank}", list(zip(self._parts, self._places, strict=True)))
 
-    upcoming = listen(0)
-    for number, reads in enumerate(messages):
-        message, transfer = upcoming
-        link.finish(transfer)
-        if number + 1 < len(messages):
-            upcoming = listen(number + 1)
-        yield reads, message
+    def serve(self, reader: BoxReader, round_bytes: int) -> None:
+        buffers, scratches = (ScratchBuffer(), ScratchBuffer()), (ScratchBuffer(), ScratchBuffer())
+        rounds = self._in_rounds(round_bytes)
+        with ExitStack() as stack:
+            send = self._connect_children([[each for unit in units for each in unit] for units in rounds], stack)
+            for number, units in enumerate(rounds):
+                parts = [each for unit in units for each in unit]
+                memory, elsewhere = self._memory_for(parts, buffers[number % 2], min_direct_bytes=0)
+                self._read(units, memory, reader, *scratches)
+                self._deliver(parts, memory, elsewhere)
+                send(number, memory)
+            send(len(rounds), {})
+        reader.finish_checks()
+
+    def receive(self) -> None:
+        """The next round is on its way, and the last one is still being passed on, while this one is unpacked."""
+        team, parent, buffers = self._team, cast(int, self._stream.parent), [ScratchBuffer() for _ in range(3)]
+        rounds = cast(list[list[int]], team.receive(f"{self._name}/rounds/{team.rank}"))
+        with ExitStack() as stack:
+            send = self._connect_children(rounds, stack)
+            link = stack.enter_context(closing(Link(team, self._name, parent, team.rank)))
+
+            def listen(number: int) -> tuple[_Memory, set[int], list[Any]]:
+                small, large = self._by_size(rounds[number])
+                buffer = buffers[number % (3 if self._wanted_by else 2)]
+                memory, elsewhere = self._memory_for(small + large, buffer, min_direct_bytes=_OWN_MESSAGE_BYTES)
+                packed = [buffer.memory(self._starts(small)[-1])] if small else []
+                messages = (*packed, *(memory[each] for each in large))
+                return memory, elsewhere, [link.start(_as_tensor(each)) for each in messages]
+
+            upcoming = listen(0)
+            for number, parts in enumerate(rounds):
+                memory, elsewhere, transfers = upcoming
+                for each in transfers:
+                    link.finish(each)
+                if number + 1 < len(rounds):
+                    upcoming = listen(number + 1)
+                send(number, memory)
+                self._deliver(parts, memory, elsewhere)
+            send(len(rounds), {})
+
+    def _in_rounds(self, round_bytes: int) -> list[list[list[int]]]:
+        """The parts of each unit of each round, as they lie in the files."""
+        units: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for number, (part, (order, offset)) in enumerate(zip(self._parts, self._places, strict=True)):
+            units[part.file, order, part.stored.offset, offset, part.address, part.stored.size, part.dtype].append(
+                number
+            )
+        rounds: list[list[list[int]]] = []
+        room = 0
+        for _, unit in sorted(units.items(), key=lambda item: cast(tuple[Any, ...], item[0])[:4]):
+            if (size := sum(self._sizes[each] for each in unit)) > room:
+                rounds.append([])
+                room = round_bytes
+            rounds[-1].append(unit)
+            room -= size
+        return rounds
+
+    def _connect_children(self, rounds: list[list[int]], stack: ExitStack) -> Callable[[int, _Memory], None]:
+        """Returns what starts to send a round, and then waits for the one before."""
+        team, sending = self._team, _Transfers()
+        shares = {child: [[n for n in parts if n in own] for parts in rounds] for child, own in self._wanted_by.items()}
+        for child, own in self._wanted_by.items():
+            team.post(f"{self._name}/rounds/{child}", [[own[n] for n in parts] for parts in shares[child] if parts])
+        links = {child: stack.enter_context(closing(Link(team, self._name, team.rank, child))) for child in shares}
+        buffers = {child: (ScratchBuffer(), ScratchBuffer()) for child in shares}
+
+        def send(number: int, memory: _Memory) -> None:
+            earlier, sending[:] = sending[:], []
+            for child, link in links.items() if number < len(rounds) else ():
+                small, large = self._by_size(shares[child][number])
+                *starts, size = self._starts(small)
+                packed = buffers[child][number % 2].memory(size)
+                for each, start in zip(small, starts, strict=True):
+                    packed[start : start + self._sizes[each]] = memory[each]
+                messages = [packed] * bool(small) + [memory[each] for each in large]
+                sending.extend((link, link.start(_as_tensor(each))) for each in messages)
+            for link, transfer in earlier:
+                link.finish(transfer)
+
+        return send
+
+    def _memory_for(
+        self, parts: list[int], buffer: ScratchBuffer, *, min_direct_bytes: int
+    ) -> tuple[_Memory, set[int]]:
+        """A part's own target where that will do, and else the buffer. Also returns those that are in the buffer."""
+        memory, targets = _Memory(), self._targets
+        for each in parts:
+            if each < len(targets) and self._sizes[each] >= min_direct_bytes:
+                target = targets[each][0]
+                if isinstance(target, np.ndarray) and target.flags.c_contiguous:
+                    memory[each] = target.reshape(-1).view(np.uint8).data
+        buffered = [each for each in parts if each not in memory]
+        *starts, size = self._starts(buffered)
+        is_for_gpu = any(getattr(targets[each][0], "is_cuda", False) for each in buffered if each < len(targets))
+        room = bytes_of(buffer.take(size, pinned=is_for_gpu))
+        memory.update((each, room[at : at + self._sizes[each]]) for each, at in zip(buffered, starts, strict=True))
+        return memory, set(buffered)
+
+    def _read(
+        self, units: list[list[int]], memory: _Memory, reader: BoxReader, rows: ScratchBuffer, scratch: ScratchBuffer
+    ) -> None:
+        """A failure is left for the ranks' verdict, since every rank below is waiting for its messages."""
+        reads: defaultdict[str, list[Read]] = defaultdict(list)
+        covers = {unit[0]: cover for unit in units if (cover := _cover([self._parts[each] for each in unit]))}
+        sizes = [-(-each.part.volume * each.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for each in covers.values()]
+        room, starts, cuts = rows.memory(sum(sizes)), itertools.accumulate(sizes, initial=0), []
+        for unit in units:
+            own = [(part, bits_in(memory[n], 0, part.part.size, part.dtype)) for n in unit for part in [self._parts[n]]]
+            if (cover := covers.get(unit[0])) is None:
+                reads[own[0][0].file] += own
+            else:
+                reads[cover.file].append((cover, values := bits_in(room, next(starts), cover.part.size, cover.dtype)))
+                cuts += [(into, view_of(values, part.part.relative_to(cover.part))) for part, into in own]
+        reader.read(reads, scratch)
+        for into, cut in cuts:
+            into[...] = cut
+
+    def _deliver(self, parts: list[int], memory: _Memory, buffered: set[int]) -> None:
+        own = [each for each in parts if each < len(self._targets)]
+        # This also keeps a failed load from writing to live state any longer.
+        self._team.advance(sum(target.nbytes for each in own for target in self._targets[each]))
+        for each in own:
+            size, dtype = self._parts[each].part.size, self._parts[each].dtype
+            for target in self._targets[each][each not in buffered :]:
+                if isinstance(target, torch.Tensor):
+                    copy_values(target, _as_tensor(memory[each]).view(dtype).view(size))
+                else:
+                    target[...] = bits_in(memory[each], 0, size, dtype)
+
+    def _by_size(self, parts: list[int]) -> tuple[list[int], list[int]]:
+        small = [each for each in parts if self._sizes[each] < _OWN_MESSAGE_BYTES]
+        return small, [each for each in parts if self._sizes[each] >= _OWN_MESSAGE_BYTES]
+
+    def _starts(self, parts: list[int]) -> list[int]:
+        """Where each lies when they are packed, and then the whole length."""
+        return list(
+            itertools.accumulate((-(-self._sizes[each] // _ALIGNMENT) * _ALIGNMENT for each in parts), initial=0)
+        )
 
 
-def _unpack(message: torch.Tensor, reads: list[Read]) -> None:
-    memory, starts = bytes_of(message), _starts(request for request, _ in reads)
-    for (request, target), start in zip(reads, starts, strict=False):
-        size, dtype = request.part.size, request.dtype
-        if isinstance(target, torch.Tensor):
-            copy_values(target, message[start : start + prod(size) * dtype.itemsize].view(dtype).view(size))
-        else:
-            target[...] = bits_in(memory, start, size, dtype)
+@torch.inference_mode()
+def run(
+    team: StoreTeam,
+    streams: Iterable[Stream],
+    name: str,
+    wanted: Mapping[str, WantedParts],
+    reader: BoxReader,
+    round_bytes: int,
+) -> None:
+    for stream in streams:
+        relay = Relay(team, stream, name, [wanted[each] for each in stream.files])
+        relay.serve(reader, round_bytes) if stream.parent is None else relay.receive()
 
 
-def _starts(requests: Iterable[Request]) -> list[int]:
-    """Where each box lies in a message, and then the message's length."""
-    return list(itertools.accumulate(map(_room_for, requests), initial=_ALIGNMENT))
+@functools.lru_cache(256)
+def _units(shape: Shape, elements: int) -> list[Box]:
+    return list(split(whole(shape), row_major_strides(shape), elements))
 
 
-def _room_for(request: Request) -> int:
-    return -(-prod(request.part.size) * request.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+def _cover(parts: list[Request]) -> Request | None:
+    """One read for parts of a unit that overlap or interleave. None if they lie one after another."""
+    if len(parts) == 1:
+        return None
+    boxes = [each.part for each in parts]
+    low = tuple(map(min, *(each.offset for each in boxes)))
+    high = map(max, *(map(int.__add__, each.offset, each.size) for each in boxes))
+    cover = Box(low, tuple(map(int.__sub__, high, low)))
+    is_by_rows = all(each.size[1:] == parts[0].stored.size[1:] for each in boxes)
+    is_apart = is_by_rows and sum(each.volume for each in boxes) <= cover.volume
+    return None if is_apart else msgspec.structs.replace(parts[0], part=cover)
+
+
+def _as_tensor(memory: memoryview) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8)

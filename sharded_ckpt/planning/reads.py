@@ -14,20 +14,15 @@ class Overlap(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """One list of boxes, read once by `server` and relayed down a binary tree of the ranks that want it."""
+    """A rank's place in a binary tree. Its root reads some files once, and each passes on what those below want."""
 
     number: int
-    server: int
-    digest: Hashable
-    clients: tuple[int, ...]
-
-    def parent(self, client: int) -> int:
-        index = self.clients.index(client)
-        return self.server if index == 0 else self.clients[(index - 1) // 2]
-
-    def children(self, client: int) -> tuple[int, ...]:
-        index = self.clients.index(client)
-        return self.clients[2 * index + 1 : 2 * index + 3]
+    files: tuple[str, ...]  # that this rank itself wants from it
+    parent: int | None
+    children: tuple[int, ...]
+    # Where all want the same, a rank need not tell its parent what.
+    parent_knows: bool
+    knows_children: bool
 
 
 def overlaps(stored: Sequence[Box], wanted: Box) -> list[Overlap] | None:
@@ -48,21 +43,29 @@ def choose_servers(holders: Mapping[str, Sequence[int]]) -> dict[str, int]:
     return servers
 
 
-def plan_streams(asked: Sequence[Sequence[tuple[int, Hashable]]]) -> list[list[Stream]]:
-    """From each rank's (server, digest of the boxes asked of it), give each rank its streams in running order.
+def plan_streams(asked: Sequence[Mapping[str, Hashable]], servers: Mapping[str, int]) -> list[list[Stream]]:
+    """From each rank's files, with a digest of what it wants of each, give each rank its streams in running order.
 
     All ranks follow one order, so the first unfinished stream can always run and none can deadlock. Sorting by
     the distance from server to client lets different servers work at the same time.
     """
-    world_size = len(asked)
-    clients: defaultdict[tuple[int, Hashable], list[int]] = defaultdict(list)
-    for rank, requests in enumerate(asked):
-        for request in requests:
-            clients[request].append(rank)
-    ordered = sorted(clients.items(), key=lambda item: (item[1][0] - item[0][0]) % world_size)
+    clients: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, files in enumerate(asked):
+        for name in files:
+            clients[name].append(rank)
+    trees: defaultdict[tuple[int, tuple[int, ...]], list[str]] = defaultdict(list)
+    for name in sorted(clients):
+        trees[servers[name], tuple(clients[name])].append(name)
     streams: list[list[Stream]] = [[] for _ in asked]
-    for number, ((server, digest), ranks) in enumerate(ordered):
-        stream = Stream(number, server, digest, tuple(ranks))
-        for rank in {server, *ranks}:
-            streams[rank].append(stream)
+    ordered = sorted(trees.items(), key=lambda item: (item[0][1][0] - item[0][0]) % len(asked))
+    for number, ((server, wanting), names) in enumerate(ordered):
+        ranks = [server, *(rank for rank in wanting if rank != server)]
+        is_alike = all(len({asked[rank][name] for rank in wanting}) == 1 for name in names)
+        wants = [server in wanting, *[True] * (len(ranks) - 1)]
+        for place, rank in enumerate(ranks):
+            above, below = (place - 1) // 2, tuple(ranks[2 * place + 1 : 2 * place + 3])
+            knowledge = is_alike and wants[above], is_alike and wants[place]
+            streams[rank].append(
+                Stream(number, tuple(names) * wants[place], ranks[above] if place else None, below, *knowledge)
+            )
     return streams

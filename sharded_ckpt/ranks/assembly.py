@@ -24,13 +24,13 @@ def global_rank() -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
-def form_team(action: str, given: Given) -> Team:
+def form_team(action: str, given: Given, lane: str = "") -> Team:
     timeout = Options.timeout
     with suppress(CheckpointError):  # `begin` reports it
         timeout = parse_options({"timeout": given.get("timeout")}).timeout
     if (group := group_of(given)) is None:
         return Team(action, (global_rank(),), timeout)
-    return StoreTeam(action, group, timeout)
+    return StoreTeam(action, group, timeout, lane)
 
 
 def begin(team: Team, given: Given, earlier: CheckpointError | None) -> Options:

@@ -6,12 +6,13 @@ default group may be NCCL alone.
 
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from sharded_ckpt.errors import CheckpointError, RankLostError
+from sharded_ckpt.ranks import addresses
 from sharded_ckpt.ranks.store_team import StoreTeam
 from sharded_ckpt.ranks.team import Team
 
@@ -25,15 +26,17 @@ class Link:
         self._peer = receiver if self._sending else sender
         name = f"link/{name}/{sender}-{receiver}"
         # Meeting through the store first means that gloo's timeout never runs while a peer is busy elsewhere.
-        team.post(f"{name}/here/{team.rank}", None)
-        team.receive(f"{name}/here/{self._peer}")
+        team.post(f"{name}/here/{team.rank}", team.channel.address)
+        address = addresses.offered(team.channel.address, cast(str | None, team.receive(f"{name}/here/{self._peer}")))
         end = int(not self._sending)
         team.forget_later([f"{name}/0/{end}", f"{name}/0/rank_{end}"])
         # Longer than the team's, so that the team names a stalled rank before gloo gives up on its neighbour.
         timeout = timedelta(seconds=2 * team.timeout)
         try:
             with team.private_store(name) as store:
-                self._group: Any = dist.ProcessGroupGloo(store, end, 2, timeout)
+                self._group: Any = dist.ProcessGroupGloo(
+                    store, end, 2, timeout if address is None else _bound_to(address, timeout)
+                )
         except RuntimeError as error:
             raise RankLostError(
                 f"cannot connect to rank {self._peer} ({error}). "
@@ -63,3 +66,9 @@ class Link:
     def _lost(self, error: RuntimeError) -> CheckpointError:
         time.sleep(0.5)  # a peer that hung up because of an error of its own has the better explanation
         return RankLostError(f"lost the connection to rank {self._peer} ({error}). See that rank's log.")
+
+
+def _bound_to(address: str, timeout: timedelta) -> Any:
+    options: Any = cast(Any, dist.ProcessGroupGloo)._Options()
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], timeout
+    return options

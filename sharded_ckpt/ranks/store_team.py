@@ -37,10 +37,10 @@ _LINGER_SECONDS = 10.0
 
 
 class StoreTeam(Team):
-    def __init__(self, action: str, group: dist.ProcessGroup, timeout: float) -> None:
-        self._channel = wire.channel_of(group)
-        super().__init__(action, self._channel.global_ranks, timeout)
-        self.rank, self.size = self._channel.rank, len(self.global_ranks)
+    def __init__(self, action: str, group: dist.ProcessGroup, timeout: float, lane: str = "") -> None:
+        self.channel = wire.channel_of(group, lane)
+        super().__init__(action, self.channel.global_ranks, timeout)
+        self.rank, self.size = self.channel.rank, len(self.global_ranks)
         self._collectives = _collectives_run(group)
         self._prefix: str | None = None
         self._rounds = 0
@@ -56,10 +56,13 @@ class StoreTeam(Team):
         self._monitor = threading.Thread(target=self._keep_watch, name="ckpt-monitor", daemon=True)
 
     def begin(self) -> None:
-        self._wait(lambda: self._channel.join_session(self.timeout))
+        if (channel := self.channel).session is None and self.rank == 0:
+            channel.open_session(self.timeout)
+        elif channel.session is None:
+            channel.join_session(self._message_at(channel.ask_for_session(self.timeout), main=True), self.timeout)
         while True:
-            self._channel.operations += 1
-            self._prefix = f"{self._channel.session}/{self._channel.operations}"
+            self.channel.operations += 1
+            self._prefix = f"{self.channel.session}/{self.channel.operations}"
             if not self._skipped_by_this_rank():
                 break
         self._sign("arrived")
@@ -93,17 +96,18 @@ class StoreTeam(Team):
         super().advance(count)
 
     def private_store(self, name: str) -> AbstractContextManager[Any]:
-        return self._channel.private_store(self._key(name))
+        return self.channel.private_store(self._key(name))
 
     def forget_later(self, keys: Sequence[str]) -> None:
         self._own_keys.extend(self._key(key) for key in keys)
 
     def finish(self) -> None:
         if self._gather(None, lambda _: [None]) is not None:
-            self._propose(_SUCCESS)
-        self._wait(lambda: self._has("verdict"))
+            verdict = self._propose(_SUCCESS)
+        else:
+            verdict = self._value_of(self._key("verdict"), withdraws=False).decode()
         self.progress.close()
-        if (failure := _failure_in(self._text("verdict"))) is not None:
+        if (failure := _failure_in(verdict)) is not None:
             self._failure = failure
             raise AbortedError(failure.message)
         with suppress(CheckpointError):  # the operation has succeeded, whatever becomes of the store
@@ -123,9 +127,10 @@ class StoreTeam(Team):
         verb = self.action.split()[0]
         if self.rank != 0:
             self.post(f"{counter}/{self.rank}", (verb, report))
-            self._add(counter, 1)
+            if self._add(counter, 1) == self.size - 1:
+                self.post(f"{counter}/all", None)
             return None
-        self._wait(lambda: self._add(counter, 0) == self.size - 1)
+        self._receive(f"{counter}/all", main=True)
         keys = [self._key(f"{counter}/{rank}") for rank in range(1, self.size)]
         received = [pickle.loads(message) for message in self._call(lambda store: wire.get(store, keys))]
         if astray := {rank: other for rank, (other, _) in enumerate(received, 1) if other != verb}:
@@ -140,28 +145,48 @@ class StoreTeam(Team):
         self._steps += 1
 
     def _receive(self, key: str, *, main: bool) -> Any:
-        (self._wait if main else self._poll)(lambda: self._has(key))
-        return pickle.loads(self._call(lambda store: wire.get(store, [self._key(key)]))[0])
+        return self._message_at(self._key(key), main=main)
 
-    def _poll(self, ready: Callable[[], bool], changed: threading.Event | None = None, *, judge: bool = False) -> None:
-        started = time.monotonic()
-        slowest = min(self._tick, 0.002 * max(1, self.size // 8))  # a thousand ranks poll one store
-        while not ready():
-            self._stop_if_failed()
-            if judge:
-                self._check_for_stall(started)
-            if changed is not None:
-                changed.wait(self._tick)
-            else:
-                waited = time.monotonic() - started
-                time.sleep(min(self._tick, max(waited / 100, min(slowest, max(waited / 8, 0.0001)))))
+    def _message_at(self, key: str, *, main: bool) -> Any:
+        head = self._value_of(key, main=main)
+        return pickle.loads(self._call(lambda store: wire.completed(store, key, head)) if any(head[:4]) else head[4:])
 
-    def _wait(self, ready: Callable[[], bool], changed: threading.Event | None = None) -> None:
-        self._waiting = True
+    def _value_of(self, key: str, *, main: bool = True, withdraws: bool = True) -> bytes:
+        """The store wakes this rank when the key is set. Only the `main` thread looks out for a stall meanwhile."""
+        value, changed = self.channel.when_set(key), threading.Event()
+        value.add_done_callback(lambda _: changed.set())
+
+        def is_set() -> bool:
+            changed.clear()
+            if value.done() and (error := value.exception()) is not None:
+                self._store_lost = True
+                raise error
+            return (
+                value.done() and value.result() != wire.WITHDRAWN
+            )  # the verdict of the rank that withdrew will follow
+
         try:
-            self._poll(ready, changed, judge=True)
+            self._wait(is_set, changed, main=main)
         finally:
-            self._waiting = False
+            if withdraws and not value.done() and not self._store_lost:
+                with suppress(CheckpointError, TimeoutError):
+                    self._call(lambda store: store.compare_set(key, "", wire.WITHDRAWN))
+                    value.result(self._roll_call_seconds)
+        return value.result()
+
+    def _wait(self, ready: Callable[[], bool], changed: threading.Event, *, main: bool = True) -> None:
+        started = time.monotonic()
+        if main:
+            self._waiting = True
+        try:
+            while not ready():
+                self._stop_if_failed()
+                if main:
+                    self._check_for_stall(started)
+                changed.wait(self._tick)
+        finally:
+            if main:
+                self._waiting = False
 
     def _watch(self, finished: Callable[[], bool], changed: threading.Event) -> None:
         self._wait(finished, changed)
@@ -234,7 +259,7 @@ class StoreTeam(Team):
 
     def _heed_excuse(self) -> None:
         # A rank that raised too has already been told.
-        if self._rounds <= 1 and self._channel.excused_from != self._channel.operations and self._has("excuse"):
+        if self._rounds <= 1 and self.channel.excused_from != self.channel.operations and self._has("excuse"):
             rank, cause = json.loads(self._text("excuse"))
             if rank in self._without("arrived"):
                 self._abandon()
@@ -302,7 +327,7 @@ class StoreTeam(Team):
 
     def _call(self, request: Callable[[Any], T]) -> T:
         try:
-            return self._channel.call(request, self.timeout)
+            return self.channel.call(request, self.timeout)
         except RankLostError:
             self._store_lost = True
             raise

@@ -5,6 +5,7 @@ import functools
 import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -227,3 +228,13 @@ def _step_in(name: str) -> int | None:
 
 def _join(path: str, name: str) -> str:
     return f"{path.rstrip('/')}/{name}" if name else path
+
+
+def non_finite_in(path: str, options: Options) -> int:
+    """0 unless its manifest says otherwise."""
+    place = open_folder(path, options.storage_options)
+    with suppress(OSError, CheckpointDamagedError):
+        in_file = single_file.read_manifest(place.parent(), place.name) if place.kind() == "file" else None
+        record = manifest.read_if_sound(place) if in_file is None else manifest.decode(in_file[0], path)
+        return 0 if record is None else record.non_finite
+    return 0

@@ -49,6 +49,7 @@ class CapturedState:
         self.untrusted: dict[str, list[str]] = {}  # values that `weights_only=True` would refuse, with their classes
         self.step: Step | None = None
         self.unclaimed: set[KeyPath] = set()  # see `UnclaimedState`
+        self.tensors: dict[int, torch.Tensor] = {}  # by the number of their node in the structure
         # For a save with stock files:
         self.tree = tree
         self.spanning: dict[int, KeyPath] = {}  # by id, the sharded tensors and unions, and what holds them
@@ -131,6 +132,7 @@ class CapturedState:
             return
         if not shards.peers and self._replicas and (peers := self._replicas.get(identity(tensor))):
             shards = shards._replace(peers=peers, is_replica=True)
+        self.tensors[len(self.structure.nodes)] = tensor
         self.structure.add(Node(path, "tensor", DTYPE_NAMES[shards.dtype], shards.shape), shards)
 
     def _add_quantised(self, path: KeyPath, tensor: torch.Tensor) -> None:

@@ -105,7 +105,7 @@ class Commit:
             for part, name in renames.items():
                 self.folder.child(name).parent().make()
                 self.folder.rename(part, name)
-        self.folder.delete(self._claim)
+        self.folder.discard(self._claim)
         self.folder.sync()
 
     def abandon(self, written: Iterable[str]) -> None:
@@ -134,9 +134,8 @@ class Commit:
                 delete_claims(self.folder, own=self.save_id)
                 is_current = (head := manifest.peek(self.folder)) is not None and head[1] == self.save_id
         if any(self.disks):
-            is_current = self._team.decide(
-                is_current, all
-            )  # another job may have won on some disks, and need those files
+            # Another job may have won on some disks, and need those files.
+            is_current = self._team.decide(is_current, all)
         with self._only_a_warning():
             if is_current and self.leads_disk:
                 delete_files(self.folder, obsolete, self._team.advance)
@@ -149,7 +148,7 @@ class Commit:
             part: name for number, name in enumerate(names) if (part := part_name(self.save_id, number)) in present
         }
         for name in reversed(parts.values()):
-            self.folder.delete(name)
+            self.folder.discard(name)
         self.folder.sync()
         for part, name in parts.items():
             (parent := self.folder.child(name).parent()).make()

@@ -41,7 +41,11 @@ def make_copies(team: Team, folder: Folder, copies: Sequence[Copy], chunk_bytes:
                 name = copy.name
                 with closing(link_for(copy)) as link, ExitStack() as stack:
                     # It is there already if two ranks were wrongly thought to have separate disks.
-                    file = stack.enter_context(folder.create(name, chunk_bytes)) if folder.size(name) is None else None
+                    file = (
+                        stack.enter_context(folder.create(name, chunk_bytes, copy.size))
+                        if folder.size(name) is None
+                        else None
+                    )
                     for _, chunk in chunks(copy, scratch):
                         link.move(chunk)
                         with team.working():

@@ -3,6 +3,7 @@
 import functools
 import os
 import secrets
+import shutil
 import time
 from contextlib import suppress
 from typing import cast
@@ -75,8 +76,9 @@ class FileSave(Save):
             bytes_of=bytes_of,
             describe=lambda record: self._manifest([], [record], order),
         )
+        size = size_of_stretches([*layout.files[0].stretches, *layout.extras])
         size, _ = write_file(
-            folder, OutputFile(self._part or name, fill), self._options.memory_budget // 2, self.team.advance
+            folder, OutputFile(self._part or name, fill, size), self._options.memory_budget // 2, self.team.advance
         )
         if self._part is not None:
             self._publish(folder, self._part, name, prefix, before)
@@ -114,7 +116,7 @@ class FileSave(Save):
         delete_below(place, [*listed, *self._request.host_files_in(place)])
         delete_withdrawn(place)
         if not place.is_remote and place.kind() == "folder":
-            os.rename(place.path, aside := f"{place.path}-files-{secrets.token_hex(4)}")
+            shutil.move(place.path, aside := f"{place.path}-files-{secrets.token_hex(4)}")
             warn(f"{self.path} becomes a file, so the files that were added to it are now in {aside}.")
 
     @staticmethod

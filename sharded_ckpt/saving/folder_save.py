@@ -10,7 +10,7 @@ from sharded_ckpt.formats.base import FileStream, OutputFile
 from sharded_ckpt.formats.native import manifest
 from sharded_ckpt.formats.native.blocks import BLOCK_SIZE, BlockWriter
 from sharded_ckpt.formats.native.file_names import EXTRAS, data_file_name, part_name
-from sharded_ckpt.formats.native.folder import delete_withdrawn, withdraw
+from sharded_ckpt.formats.native.folder import copy_checkpoint, delete_below, delete_withdrawn, withdraw
 from sharded_ckpt.formats.stock_file import BytesOf, Output, StockFile, Stretch, write_stretches
 from sharded_ckpt.planning.copies import Copy, Written, fits_on_one_disk, plan_copies
 from sharded_ckpt.reporting import warn
@@ -18,9 +18,10 @@ from sharded_ckpt.saving.commit import Commit
 from sharded_ckpt.saving.copies import make_copies
 from sharded_ckpt.saving.rank_files import RankOutcome
 from sharded_ckpt.saving.save import REPLACEMENT_SUFFIX, Save
+from sharded_ckpt.saving.stock_writer import size_of_stretches
 from sharded_ckpt.saving.write import write_files
+from sharded_ckpt.storage import moves
 from sharded_ckpt.storage.base import Folder
-from sharded_ckpt.storage.remote import RemoteFolder
 
 
 class FolderSave(Save):
@@ -82,9 +83,8 @@ class FolderSave(Save):
             )
             names = [each.name if is_direct else part_name(self._save_id, number) for number, each in enumerate(files)]
             self._own_files += tuple(names)
-            outputs = map(
-                OutputFile, names, (functools.partial(_fill_with_checksums, each, bytes_of) for each in files)
-            )
+            fills = (functools.partial(_fill_with_checksums, each, bytes_of) for each in files)
+            outputs = map(OutputFile, names, fills, (size_of_stretches(each.stretches) for each in files))
             written = write_files(folder, outputs, self._options.memory_budget // 2, self.team.advance)
             for name, file, (size, table) in zip(names, files, written, strict=True):
                 records[name] = manifest.StockRecord(file.name, size, BLOCK_SIZE, cast(bytes, table), file.mark_start)
@@ -115,7 +115,7 @@ class FolderSave(Save):
             len(data) + sum(each.size for each in written.values()), sum(each.shared_bytes for each in outcomes)
         )
         self._warn_about_disks(disks, written)
-        planned = plan_copies(disks, written, self._options.replicas)
+        planned = plan_copies(disks, written, self._options.durable_replicas)
         if self._request.stock_files is not None and self._request.stock_files.on_every_disk:
             made = {(disks[copy.receiver], copy.name) for copy in planned} | {(0, name) for name in stock_files}
             pairs = ((disk, name) for disk in sorted(set(disks)) for name in stock_files)
@@ -131,7 +131,7 @@ class FolderSave(Save):
         ]
 
     def _warn_about_disks(self, disks: list[int], written: Mapping[int, Written]) -> None:
-        count, replicas = len(set(disks)), self._options.replicas
+        count, replicas = len(set(disks)), self._options.durable_replicas
         if replicas > count:
             warn(f"replicas={replicas}, but the ranks see only {count} disk(s) at {self.path}.", once="few disks")
         elif replicas == 1 and not fits_on_one_disk(disks, written):
@@ -157,16 +157,18 @@ def _fill_with_checksums(file: StockFile, bytes_of: BytesOf, stream: FileStream)
 
 def _move_into_place(replacement: Folder, place: Folder) -> Folder:
     place.parent().delete(place.name)
-    if isinstance(place, RemoteFolder):
-        place.make()
-        # The replacement stays whole until the copy is, and its manifest is copied last.
-        for name in sorted(replacement.files(), key=manifest.MANIFEST.__eq__):
-            place.parent().copy(f"{replacement.name}/{name}", f"{place.name}/{name}")
-        withdraw(replacement)
-        delete_withdrawn(replacement)
-    else:
-        os.rename(replacement.path, place.path)
-        place.sync_name()
+    if not place.is_remote:
+        try:
+            os.rename(replacement.path, place.path)
+            place.sync_name()
+            return place
+        except OSError as error:
+            if error.errno not in moves.UNSUPPORTED:
+                raise
+    copy_checkpoint(replacement, place)
+    withdraw(replacement)
+    delete_below(replacement, list(place.files_below()))
+    delete_withdrawn(replacement)
     return place
 
 

@@ -42,6 +42,7 @@ class SaveRequest:
     on_behalf_of: tuple[str, int, list[str]] | None = None  # if rank 0 saves alone: stamp, world size and `by_name`
     patience: float | None = None  # how long rank 0 waits for the others to arrive, if not the timeout
     is_supplement: bool = False
+    counts_non_finite: bool = False  # for a rotation to spare the last sound checkpoint
     stock_files: StockFiles | None = None
     # The files of the host's own checkpoint in a folder that a save of one file is to replace.
     host_files_in: Callable[[Folder], Sequence[str]] = field(default=lambda folder: ())

@@ -1,11 +1,15 @@
 """One rank's part in one save, once the state is captured: meet, agree, write, commit."""
 
 import functools
+import math
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
+
+import torch
 
 from sharded_ckpt.errors import count_ranks
 from sharded_ckpt.formats.native import manifest, single_file
@@ -14,7 +18,8 @@ from sharded_ckpt.options import Options
 from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.ranks.assembly import path_of_rank_0
 from sharded_ckpt.ranks.team import Team
-from sharded_ckpt.reporting import size_text
+from sharded_ckpt.reporting import size_text, warn
+from sharded_ckpt.saving import host_memory
 from sharded_ckpt.saving.agree import Assignment, InventoryDigest, InventoryReply, KnownPlans, agreed_step
 from sharded_ckpt.saving.capture import CapturedState
 from sharded_ckpt.saving.clock import Clock
@@ -23,12 +28,15 @@ from sharded_ckpt.saving.rank_files import RankFiles
 from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.stage import Stage
 from sharded_ckpt.saving.stock_writer import StockWriter
+from sharded_ckpt.state.fingerprints import count_non_finite
 from sharded_ckpt.state.steps import Step
 from sharded_ckpt.storage.base import Folder
+from sharded_ckpt.storage.local import machine_id
 from sharded_ckpt.storage.paths import as_text, open_folder
 
 # Ends the name of a checkpoint that is about to replace a file or a link.
 REPLACEMENT_SUFFIX = ".new"
+_USABLE_SHARE = 0.9  # of the free memory
 
 
 class _Arrival(NamedTuple):
@@ -54,6 +62,7 @@ class Save(ABC):
         self._assignment = Assignment(plans)
         self._paths: list[str] = []
         self._step: int | None = None
+        self._non_finite = 0
         self._companions: list[str] = []
         self._devices: dict[str, str] = {}
 
@@ -98,15 +107,34 @@ class Save(ABC):
         self._files = RankFiles(team, options, captured, writes, self._stock.spared if self._stock else ())
         self._devices = captured.devices() if team.rank == 0 else {}
 
-    def stage(self, stage: Stage) -> None:
-        """Go on with copies of the live tensors."""
-        if self._stock is None:
-            self._files.views = stage.copy(self._files.views)
-            return
-        distinct = {id(each): each for each in (*self._files.views, *self._stock.views)}
-        copies = dict(zip(distinct, stage.copy(list(distinct.values())), strict=True))
-        self._files.views = [copies[id(each)] for each in self._files.views]
-        self._stock.views = [copies[id(each)] for each in self._stock.views]
+    def fits_in_memory(self, stage: Stage) -> bool:
+        """Whether every machine has room for the copies of all its ranks."""
+        growth = stage.growth_for(self._views())
+        own = machine_id(), growth, host_memory.available_bytes() if growth else math.inf
+        lacking = self.team.decide(own, _lacking_bytes)
+        if lacking and self.team.rank == 0:
+            warn(f"A copy of the state lacks {size_text(lacking)} of memory, so it is saved in the foreground.")
+        return not lacking
+
+    def stage(self, stage: Stage) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Go on with rooms in the stage. Returns each with the live tensor that it must be filled from."""
+        sources = self._views()
+        rooms = stage.room_for(sources)
+        room_of = dict(zip(map(id, sources), rooms, strict=True))
+        self._files.views = [room_of[id(each)] for each in self._files.views]
+        if self._stock is not None:
+            self._stock.views = [room_of[id(each)] for each in self._stock.views]
+        return list(zip(rooms, sources, strict=True))
+
+    def count_non_finite(self) -> None:
+        if self._request.counts_non_finite:
+            self._non_finite = self.team.decide(count_non_finite(self._views()), sum)
+
+    def _views(self) -> list[torch.Tensor]:
+        views = self._files.views
+        return (
+            views if self._stock is None else list({id(each): each for each in (*views, *self._stock.views)}.values())
+        )
 
     @abstractmethod
     def write_and_commit(self) -> None: ...
@@ -147,7 +175,7 @@ class Save(ABC):
                 record.stock_files, record.requires = stock_files, [manifest.STOCK_FILES]
                 self._stock.layout.add_places(record)
         record.step, record.producer, record.companions = self._step, self._request.producer, self._companions
-        record.portable, record.devices = self._request.is_portable, self._devices
+        record.portable, record.devices, record.non_finite = self._request.is_portable, self._devices, self._non_finite
         if self._request.on_behalf_of is not None:
             record.stamp, record.world_size, record.by_name = self._request.on_behalf_of
         return record
@@ -157,3 +185,11 @@ class Save(ABC):
         ranks = count_ranks(self.team.size) if behalf is None else f"rank 0 of {behalf[1]}"
         shared = f" ({size_text(shared_bytes)} shared with the checkpoint before)" if shared_bytes else ""
         self.summary = f"Saved {self.path}: {size_text(size)}{shared} from {ranks}"
+
+
+def _lacking_bytes(reports: list[tuple[str, int, float]]) -> int:
+    needed, free = Counter[str](), dict[str, float]()
+    for machine, growth, available in reports:
+        needed[machine] += growth
+        free[machine] = min(available, free.get(machine, math.inf))
+    return int(max(0, *(needed[each] - _USABLE_SHARE * free[each] for each in needed)))

@@ -18,16 +18,17 @@ from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.base import Source
 from sharded_ckpt.formats.native.source import NativeSource
 from sharded_ckpt.memory import collector_paused
-from sharded_ckpt.options import Given, Options
+from sharded_ckpt.options import Given, Options, as_switch
 from sharded_ckpt.ranks.assembly import begin, form_team, together
 from sharded_ckpt.ranks.channel import excuse_this_rank
 from sharded_ckpt.ranks.team import Team
-from sharded_ckpt.reporting import log
+from sharded_ckpt.reporting import log, warn
 from sharded_ckpt.saving.agree import KnownPlans
 from sharded_ckpt.saving.capture import CapturedState, capture_state
 from sharded_ckpt.saving.clock import Clock
 from sharded_ckpt.saving.file_save import FileSave
 from sharded_ckpt.saving.folder_save import FolderSave
+from sharded_ckpt.saving.overlap import LateTensors, Overlapping
 from sharded_ckpt.saving.pending import PendingSave
 from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.save import Save
@@ -44,13 +45,15 @@ _SIGNAL_SKEW_SECONDS = 0.5
 class Saver:
     def __init__(self) -> None:
         self.clock = Clock()
-        self._stage = Stage()
+        self._overlap = Overlapping()
+        self._staged_nodes = -1  # how many the last background save had, if there was room for it
         self._plans: KnownPlans = {}
         self.forget_threads()
 
     def forget_threads(self) -> None:
         """A forked child has none of its parent's."""
-        self._worker = Worker()
+        self._worker, self._stage = Worker(), Stage()
+        self._overlap.forget_threads()
         self._unsettled: list[PendingSave] = []  # background saves whose outcome no call has looked at
         self._calls: list[tuple[int, SaveRequest]] = []  # now inside `submit`, by thread: more than one after a signal
         self._loading_threads: list[int] = []
@@ -66,7 +69,12 @@ class Saver:
         try:
             with collector_paused():
                 captured = [_captured_or_error(request)]
-                job: Job[str] = Job(functools.partial(self._save, request, captured, self._take_unsettled(), started))
+                late, is_free = self._begin_overlap(request, captured)
+                job: Job[str] = Job(
+                    functools.partial(self._save, request, captured, late, self._take_unsettled(), started)
+                )
+                if is_free:
+                    job.detach()
                 self._start(job).wait_until_released()
         finally:
             self._calls.remove(call)
@@ -76,9 +84,8 @@ class Saver:
         elif job.error is not None:
             raise job.error
         else:
-            _log(
-                job.result, started
-            )  # not on the worker: a signal may have landed while this thread held the log's lock
+            # Not on the worker: a signal may have landed while this thread held the log's lock.
+            _log(job.result, started)
         return pending
 
     def after_commit(self, action: Callable[[], object]) -> None:
@@ -87,6 +94,10 @@ class Saver:
             self._unsettled[-1].on_commit(action)
         else:
             action()
+
+    def in_flight(self) -> PendingSave | None:
+        """The last background save, until a call has looked at its outcome."""
+        return self._unsettled[-1] if self._unsettled else None
 
     def settle(self) -> None:
         """Wait for the save in flight, and raise its error, which perhaps only this rank has."""
@@ -103,6 +114,12 @@ class Saver:
 
     def wait_until_idle(self) -> None:
         self._worker.wait_until_idle()
+
+    def release_memory(self) -> None:
+        """Give back the buffer of background saves, once training has ended."""
+        self.wait_until_idle()
+        self._stage.release()
+        self._staged_nodes = -1
 
     def run(self, action: str, given: Given, operation: Callable[[Team, Options], T]) -> T:
         """An operation of all ranks that touches no live state, in its turn among the saves."""
@@ -154,30 +171,76 @@ class Saver:
         taken, self._unsettled = self._unsettled, []
         return taken
 
+    def _begin_overlap(
+        self, request: SaveRequest, captured: list[CapturedState | BaseException]
+    ) -> tuple[LateTensors | None, bool]:
+        """Also returns whether the caller may go on at once, before the ranks have even met."""
+        state = captured[0]
+        if not (request.in_background and as_switch(request.given.get("overlap"))) or isinstance(state, BaseException):
+            return None, False
+        late = self._overlap.begin(state)
+        # Stock files are laid out from the live tree, and a new state may turn out not to fit in memory.
+        is_known = request.stock_files is None and len(state.tensors) == self._staged_nodes
+        try:
+            return late, is_known and late.clone_the_rest(state)
+        except BaseException as error:
+            captured[0] = error
+            return late, False
+
     def _save(
         self,
         request: SaveRequest,
         captured: list[CapturedState | BaseException],
+        late: LateTensors | None,
         earlier: list[PendingSave],
         started: float,
         job: Job[str],
     ) -> str:
         """Returns a line for the log. A background save empties `captured`, to let go of the live state."""
-        save = self._meet(request, captured[0], earlier, job)
-        with save.guarded():
-            with collector_paused():
-                save.agree(cast(CapturedState, captured[0]))
-                if request.in_background:
-                    save.stage(self._stage)
-            if request.in_background:
-                save.team.progress.on_terminal = False  # training's own progress bar is there
-                captured.clear()
-                job.detach()
-            save.write_and_commit()
+        try:
+            save = self._meet(request, captured[0], earlier, job)
+            with save.guarded():
+                with collector_paused():
+                    save.agree(cast(CapturedState, captured[0]))
+                    if request.in_background:
+                        self._copy(save, captured, late, job)
+                save.count_non_finite()
+                save.write_and_commit()
+        finally:
+            if late is not None:
+                self._overlap.end(late)
         summary = "" if request.is_supplement else save.summary
-        if request.in_background:
+        if job.is_detached:
             _log(summary, started)
         return summary
+
+    def _copy(
+        self, save: Save, captured: list[CapturedState | BaseException], late: LateTensors | None, job: Job[str]
+    ) -> None:
+        """Lets the caller go on as early as it can, unless there is no room for a copy."""
+        self._staged_nodes = -1
+        if not save.fits_in_memory(self._stage) and not job.is_detached:
+            return
+        try:
+            pairs = save.stage(self._stage)
+        except OSError as error:
+            if job.is_detached:
+                raise
+            warn(f"There is no memory for a copy of the state ({error}), so it is saved in the foreground.")
+            return
+        self._staged_nodes = len(cast(CapturedState, captured.pop()).tensors)
+        first = (each for each in pairs if late is None or not late.includes(each[1]))
+        self._stage.copy(first, device_is_idle=not job.is_detached)
+        save.team.progress.on_terminal = False  # training's own progress bar is there
+        job.detach()
+        if late is not None:
+            self._stage.copy((each for each in pairs if late.includes(each[1])), device_is_idle=False)
+            try:
+                late.require_unchanged()
+            except CheckpointError:
+                self._overlap.end(late, failed=True)
+                raise
+            self._overlap.end(late)
 
     def _meet(
         self, request: SaveRequest, captured: CapturedState | BaseException, earlier: list[PendingSave], job: Job[str]
@@ -240,6 +303,10 @@ def _settle_at_exit() -> None:
         print(f"sharded_ckpt: a background save failed. {error}", file=sys.stderr, flush=True)
     if multiprocessing.parent_process() is not None:
         raise SystemExit(1)
+    if sys.platform != "linux":
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(1)
     # Python ignores what an exit handler raises. C's handlers run once Python has run its own and closed its files.
     process = ctypes.CDLL(None)
     process.__cxa_atexit(process._exit, ctypes.c_void_p(1), None)
@@ -252,6 +319,7 @@ def _wait_at_shutdown() -> None:
         _settle_at_exit()  # such a process may end without running its `atexit` functions
 
 
-os.register_at_fork(after_in_child=saver.forget_threads)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=saver.forget_threads)
 with suppress(RuntimeError):  # imported during shutdown
     threading._register_atexit(_wait_at_shutdown)  # type: ignore[attr-defined]

@@ -24,7 +24,7 @@ def write_files(
     written = []
     with ExitStack() as unsynced:
         for file in files:
-            stream = FileStream(unsynced.enter_context(folder.create(file.name, memory_budget)), advance)
+            stream = FileStream(unsynced.enter_context(folder.create(file.name, memory_budget, file.size)), advance)
             checksum = file.fill(stream)
             written.append(WrittenFile(stream.position, checksum))
             if folder.is_remote:  # an open upload holds memory

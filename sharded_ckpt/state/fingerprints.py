@@ -1,11 +1,13 @@
 """Hashes that show whether tensors on different ranks, or at different times, have the same contents."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 import xxhash
 
 from sharded_ckpt.memory import INTEGER_OF_SIZE, ScratchBuffer, bytes_of, host_chunks, is_raw
+from sharded_ckpt.planning.boxes import row_major_strides, split, whole
 
 _OWN_FINGERPRINT_BYTES = 8
 _CHUNK_BYTES = 4 * 2**20
@@ -36,3 +38,17 @@ def block_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
     bits = tensor.view(-1).view(INTEGER_OF_SIZE[tensor.itemsize])
     stop = len(bits) // _SUMMED_ELEMENTS * _SUMMED_ELEMENTS
     return [bits[:stop].view(-1, _SUMMED_ELEMENTS).sum(1, dtype=bits.dtype), bits[stop:]]
+
+
+@torch.inference_mode()
+def count_non_finite(tensors: Iterable[torch.Tensor]) -> int:
+    """A sum is the quickest pass that shows them. Only a tensor whose sum is not finite is looked at more closely."""
+    floats = [each for each in tensors if each.is_floating_point() and each.itemsize > 1]
+    sums = [each.sum() for each in floats]
+    doubtful = (each for each, total in zip(floats, sums, strict=True) if not math.isfinite(total.item()))
+    parts = (
+        each[box.slices()]
+        for each in doubtful
+        for box in split(whole(each.shape), row_major_strides(each.shape), _CHUNK_BYTES)
+    )
+    return sum(each.numel() - int(each.isfinite().count_nonzero()) for each in parts)

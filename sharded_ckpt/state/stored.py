@@ -61,6 +61,7 @@ class Want(NamedTuple):
     stored: StoredTensor
     box: Box
     target: torch.Tensor
+    is_mirror: bool = False  # a copy that every rank keeps of what they shard, and which is best read once for all
 
 
 def stored_tensors(tree: Any) -> list[StoredTensor]:

@@ -28,11 +28,11 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_quantised(tensor: Any) -> bool:
     """Alone or inside a DTensor."""
-    if type(tensor) is torch.Tensor or not isinstance(tensor, torch.Tensor) or tensor.is_nested:
-        return False
     local = getattr(tensor, _DTENSOR_PART, tensor)
-    # torchrec's list of shards, and a collective's result, also flatten.
-    is_other = type(local) is torch.Tensor or hasattr(local, "__create_chunk_list__") or hasattr(local, "trigger_wait")
+    if type(local) is torch.Tensor or not hasattr(local, "__tensor_flatten__"):
+        return False
+    # torchrec's list of shards, a collective's result and a nested tensor also flatten.
+    is_other = hasattr(local, "__create_chunk_list__") or hasattr(local, "trigger_wait") or local.is_nested
     return not is_other and bool(parts_of(unwrapped(local)))
 
 

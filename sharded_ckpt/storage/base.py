@@ -1,9 +1,13 @@
 """What the engine needs from a place that holds files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, closing
 from typing import Literal, Protocol
+
+from sharded_ckpt.reporting import warn
+
+_COPY_BYTES = 4 * 2**20
 
 
 class ByteRange(Protocol):
@@ -89,6 +93,10 @@ class Folder(ABC):
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
 
+    def sizes(self) -> Mapping[str, int]:
+        """Those of the files here, where one request for all is cheaper than `size`. Any may be left out."""
+        return {}
+
     @abstractmethod
     def open(self, name: str) -> OpenFile: ...
 
@@ -104,8 +112,8 @@ class Folder(ABC):
         """Create an empty file that other ranks can see at once."""
 
     @abstractmethod
-    def create(self, name: str, memory_budget: int) -> AbstractContextManager[ByteSink]:
-        """Write a new file, which is durable, its name included, once the block ends."""
+    def create(self, name: str, memory_budget: int, size: int = 0) -> AbstractContextManager[ByteSink]:
+        """Write a new file, which is durable, its name included, once the block ends. `size` is a hint."""
 
     def link(self, target: str, name: str) -> bool:
         """Give the file at the path `target` another name here, durably. False if it would not pass for a new file."""
@@ -130,6 +138,21 @@ class Folder(ABC):
     @abstractmethod
     def delete(self, name: str) -> None:
         """Delete a file, if it is there."""
+
+    def discard(self, name: str) -> None:
+        """Delete a file that is no longer needed. A role may be allowed to write and not to delete."""
+        try:
+            self.delete(name)
+        except OSError as error:
+            warn(f"{self / name} is no longer needed, but could not be deleted: {error}", once="not deleted")
+
+    def copy(self, name: str, new_name: str) -> None:
+        """Durably, to a name that is not taken."""
+        size, buffer = self.size(name) or 0, memoryview(bytearray(_COPY_BYTES))
+        with closing(self.open(name)) as source, self.create(new_name, 0, size) as target:
+            for start in range(0, size, len(buffer)):
+                source.read_into(chunk := buffer[: size - start], start)
+                target.write(chunk)
 
     @abstractmethod
     def sync(self) -> None:

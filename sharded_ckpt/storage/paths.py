@@ -28,7 +28,7 @@ def as_text(path: PathLike) -> str:
         raise CheckpointError(
             f"{text!r} is not a whole URL. Pass a string such as '{match[1]}://bucket/folder'; a Path drops one slash."
         )
-    return text.rstrip("/") or "/"
+    return (text if _URL.match(text) else text.replace(os.sep, "/")).rstrip("/") or "/"
 
 
 def open_folder(path: str, storage_options: Mapping[str, Any]) -> Folder:

@@ -1,9 +1,10 @@
 """A folder on an fsspec file system, such as an object store."""
 
 import errno
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import fsspec
 
@@ -12,6 +13,9 @@ from sharded_ckpt.storage.base import ByteSink, Folder
 
 SMALLEST_PART = 5 * 2**20  # object stores refuse smaller parts of a multipart upload
 
+_COPY_SECONDS = 3600
+_RANGE_BYTES = 8 * 2**20  # a longer read is several requests at once
+
 
 def filesystem_of(url: str, storage_options: Mapping[str, Any]) -> Any:
     try:
@@ -19,6 +23,13 @@ def filesystem_of(url: str, storage_options: Mapping[str, Any]) -> Any:
     except (ImportError, ValueError) as error:
         fix = "pip install 'sharded-ckpt[s3]'" if url.startswith("s3") else "install its fsspec package"
         raise CheckpointError(f"Cannot open {url}: {error}. Check the URL, or {fix}.") from error
+
+
+def _joined(parts: list[bytes | Exception]) -> bytes:
+    for each in parts:
+        if isinstance(each, Exception):
+            raise each
+    return b"".join(cast(list[bytes], parts))
 
 
 class _FetchedRange:
@@ -105,11 +116,25 @@ class RemoteFolder(Folder):
         info = self._info(self / name)
         return int(info["size"]) if info is not None and info["type"] == "file" else None
 
+    def sizes(self) -> Mapping[str, int]:
+        self._filesystem.invalidate_cache()
+        with suppress(OSError):  # a role may be allowed to read and not to list
+            entries = self._call(self._filesystem.ls, self.path, self.path, detail=True)
+            return {each["name"].rpartition("/")[2]: int(each["size"]) for each in entries if each["type"] == "file"}
+        return {}
+
     def open(self, name: str) -> _RemoteReader:
         url = self / name
-        return _RemoteReader(
-            lambda start, end: self._call(self._filesystem.cat_file, url, url, start=start, end=end), url
-        )
+
+        def fetch(start: int, stop: int) -> bytes:
+            if stop - start <= 2 * _RANGE_BYTES:
+                return bytes(self._call(self._filesystem.cat_file, url, url, start=start, end=stop))
+            starts = list(range(start, stop, _RANGE_BYTES))
+            ranges = [url] * len(starts), starts, [*starts[1:], stop]
+            parts = self._call(self._filesystem.cat_ranges, url, *ranges)
+            return self._call(_joined, url, parts)  # type: ignore[no-any-return]
+
+        return _RemoteReader(fetch, url)
 
     def make(self) -> None:
         # Object stores have no folders, and asking s3fs for one would create a mistyped bucket.
@@ -120,7 +145,7 @@ class RemoteFolder(Folder):
         self._put(name, b"")
 
     @contextmanager
-    def create(self, name: str, memory_budget: int) -> Iterator[ByteSink]:
+    def create(self, name: str, memory_budget: int, size: int = 0) -> Iterator[ByteSink]:
         file = self._filesystem.open(self / name, "wb", block_size=max(SMALLEST_PART, memory_budget // 4))
         try:
             yield file
@@ -136,17 +161,23 @@ class RemoteFolder(Folder):
             raise FileNotFoundError(self / claim)
         if self.is_object_store:
             self._put(name, data)
-            self.delete(claim)
+            self.discard(claim)
         else:
             self._put(claim, data)
             self._call(self._filesystem.mv, self / name, self / claim, self / name)
 
     def rename(self, name: str, new_name: str) -> None:
         self.copy(name, new_name)  # not `mv`, which would take brackets in a name for a pattern
-        self.delete(name)
+        self.discard(name)
 
     def copy(self, name: str, new_name: str) -> None:
         self._call(self._filesystem.cp_file, self / new_name, self / name, self / new_name)
+        # Azure's client only starts the copy, and the blob is empty until that ends.
+        deadline = time.monotonic() + _COPY_SECONDS
+        while "abfs" in self._filesystem.protocol and self.size(new_name) == 0 != self.size(name):
+            if time.monotonic() > deadline:
+                raise TimeoutError(errno.ETIMEDOUT, "A copy did not finish", self / new_name)
+            time.sleep(0.2)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

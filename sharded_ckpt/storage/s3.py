@@ -14,17 +14,22 @@ from sharded_ckpt.storage.remote import SMALLEST_PART, RemoteFolder
 
 _USUAL_PART = 8 * 2**20
 _MAX_PARTS_IN_FLIGHT = 6
-# S3 allows 10,000 parts. Doubling their size this often reaches its largest object from the smallest part.
+# S3 allows 10,000 parts, and R2 wants them equal. For a file of unknown size, doubling their size this often reaches
+# the largest object from the smallest part.
 _PARTS_PER_SIZE = 1000
+_MAX_EQUAL_PARTS = 8000  # with room for a size that is only roughly known
+_FIXED_PART = 50 * 2**20
 
 
 class _Upload:
     """One object. Nothing of it is visible until `complete`."""
 
-    def __init__(self, request: Callable[..., Any], memory_budget: int) -> None:
+    def __init__(self, request: Callable[..., Any], memory_budget: int, size: int, *, is_fixed: bool) -> None:
         self._request = request
         self._room = memory_budget // 4  # the HTTP client makes two or three copies of what it sends
         self._part_size = max(SMALLEST_PART, min(_USUAL_PART, self._room // 4))
+        self._part_size = max(self._part_size, -(-size // _MAX_EQUAL_PARTS) if size else _FIXED_PART * is_fixed)
+        self._grows = not (size or is_fixed)
         self._buffer = bytearray()
         self._id: str | None = None
         self._parts: list[dict[str, Any]] = []
@@ -62,7 +67,7 @@ class _Upload:
         arguments = number, self._buffer, self._sending[-1]
         threading.Thread(target=self._put_part, args=arguments, name="ckpt-upload", daemon=True).start()
         self._buffer = bytearray()
-        if number % _PARTS_PER_SIZE == 0:
+        if self._grows and number % _PARTS_PER_SIZE == 0:
             self._part_size *= 2
         self._wait_until(max(0, min(_MAX_PARTS_IN_FLIGHT, self._room // self._part_size - 1)))
 
@@ -88,8 +93,8 @@ class S3Folder(RemoteFolder):
     _unchanged: dict[str, str] | None = None  # the condition on which `publish` may write
 
     @contextmanager
-    def create(self, name: str, memory_budget: int) -> Iterator[ByteSink]:
-        upload = _Upload(partial(self._request, name), memory_budget)
+    def create(self, name: str, memory_budget: int, size: int = 0) -> Iterator[ByteSink]:
+        upload = _Upload(partial(self._request, name), memory_budget, size, is_fixed=self._filesystem.fixed_upload_size)
         try:
             yield upload
             upload.complete()
@@ -114,7 +119,7 @@ class S3Folder(RemoteFolder):
                 raise
             elif self.read(name, len(data) + 1) != data:  # equal if our own write was retried after it had worked
                 raise FileNotFoundError(self / claim) from error
-        self.delete(claim)
+        self.discard(claim)
 
     def abort_uploads(self, abandoned: Callable[[str], bool]) -> None:
         bucket, prefix, _ = self._filesystem.split_path(self / "name")

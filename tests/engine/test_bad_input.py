@@ -62,7 +62,7 @@ LOADS = {
         ["model.scale has shape [9] here, but [6]", "rank 1"],
     ),
     "unknown option": ("good", None, {"memory_budegt": 1}, ["Did you mean 'memory_budget'"]),
-    "bad option": ("good", None, {"read_from": "rank1"}, ["read_from must be 'auto' or 'rank0'"]),
+    "bad option": ("good", None, {"read_from": "rank1"}, ["read_from must be 'auto', 'rank0' or 'once'"]),
 }
 
 

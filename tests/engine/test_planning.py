@@ -105,17 +105,20 @@ def test_a_save_gives_each_box_one_writer_that_holds_it(case, replicas):
     }
 
 
-@given(
-    st.integers(2, 9).flatmap(
-        lambda n: st.lists(st.sets(st.tuples(st.integers(0, n - 1), st.sampled_from("ab"))), min_size=n, max_size=n)
-    )
-)
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), st.booleans()), min_size=3, max_size=9))
 def test_streams_reach_every_client_once_in_one_order(asked):
-    asked = [sorted(request for request in requests if request[0] != rank) for rank, requests in enumerate(asked)]
-    for rank, streams in enumerate(plan_streams(asked)):
-        assert [stream.number for stream in streams] == sorted(stream.number for stream in streams)
-        received = [stream for stream in streams if rank in stream.clients]
-        assert sorted((stream.server, stream.digest) for stream in received) == asked[rank]
-        for stream in received:
-            parent = stream.parent(rank)
-            assert rank in stream.children(parent) if parent != stream.server else rank == stream.clients[0]
+    servers = {"a": 0, "b": 0, "c": 2}
+    planned = plan_streams(asked, servers)
+    places = [{stream.number: stream for stream in streams} for streams in planned]
+    for rank, streams in enumerate(planned):
+        assert list(places[rank]) == sorted(stream.number for stream in streams)
+        assert sorted(name for stream in streams for name in stream.files) == sorted(asked[rank])
+        for stream in streams:
+            if stream.parent is None:
+                assert all(servers[name] == rank for name in stream.files)
+                continue
+            above = places[stream.parent][stream.number]
+            assert rank in above.children and stream.parent_knows == above.knows_children
+            assert not stream.parent_knows or all(
+                asked[rank][name] == asked[stream.parent][name] for name in stream.files
+            )

@@ -9,7 +9,7 @@ import os
 import pickle
 from pathlib import Path
 
-from sharded_ckpt.storage import local
+from sharded_ckpt.storage import local, local_files
 
 RETURNED = "returned"
 
@@ -34,11 +34,11 @@ class Recorder:
         return getattr(os, name)
 
     def __enter__(self):
-        local.os = self
+        local.os = local_files.os = self
         return self
 
     def __exit__(self, *_):
-        local.os = os
+        local.os = local_files.os = os
 
     @contextlib.contextmanager
     def noting(self, *call):

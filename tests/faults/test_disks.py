@@ -1,12 +1,13 @@
 """Disks that are full, read-only or failing, and two jobs on one path."""
 
+import ctypes
 import errno
 import itertools
 import os
 import resource
 import tempfile
-import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -18,7 +19,7 @@ import sharded_ckpt
 from sharded_ckpt.saving import commit
 from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.saver import Saver
-from sharded_ckpt.storage import local, remote
+from sharded_ckpt.storage import local, local_files, remote
 from tests.faults.journal import snapshot
 from tests.storage.states import before, debris, loaded_step, nodes, on_rank_0, save
 from tests.support import ranks
@@ -51,13 +52,13 @@ def test_an_io_error_in_any_call_is_every_ranks_error(tmp_path, disks, victim):
         outcomes = []
         for number in itertools.count():
             save("ckpt", 1, replicas=2)
-            local.os = FailingCall(number) if dist.get_rank() == victim else os
+            local.os = local_files.os = FailingCall(number) if dist.get_rank() == victim else os
             try:
                 save("ckpt", 2, replicas=2)
                 assert dist.get_rank() != victim or local.os.failed is None, "an error was swallowed"
                 return outcomes
             except sharded_ckpt.CheckpointError as error:
-                local.os, message = os, str(error)
+                local.os, local_files.os, message = os, os, str(error)
             assert f"on rank {victim}" in message and "Input/output error" in message
             outcomes.append(loaded_step("ckpt"))
             if "or the whole new checkpoint" not in message:
@@ -121,9 +122,9 @@ def test_writes_that_store_only_a_part_are_continued_and_those_that_store_nothin
             return os.write(descriptor, data[: self.most])
 
     def job():
-        local.os = Short()
+        local_files.os = Short()
         save(tmp_path, 1)
-        local.os.most = 0
+        local_files.os.most = 0
         return error_of(save, tmp_path, 2), loaded_step(tmp_path)
 
     message, step = the_same(ranks.run(2, job))
@@ -216,13 +217,11 @@ def test_two_jobs_that_each_win_on_one_disk_keep_each_others_files(tmp_path):
     assert the_same(ranks.run(2, loaded_step, "ckpt", cwds=nodes(tmp_path, *"ab"))) in (1, 2)
 
 
-def test_an_error_that_only_an_early_sync_is_told_of_fails_the_save(tmp_path, monkeypatch):
-    def fsync(descriptor, sync=os.fsync):
-        if threading.current_thread().name == "ckpt-sync":
-            raise OSError(errno.EIO, "Input/output error")
-        sync(descriptor)
+def test_an_error_that_only_an_early_writeback_is_told_of_fails_the_save(tmp_path, monkeypatch):
+    def failing(*arguments):
+        ctypes.set_errno(errno.EIO)
+        return -1
 
-    monkeypatch.setattr(local, "_EARLY_SYNC_BYTES", 1)
-    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(local_files, "libc", types.SimpleNamespace(sync_file_range=failing))
     assert "Input/output error" in error_of(sharded_ckpt.save, tmp_path / "ckpt", {"w": torch.ones(5 * 2**20)})
     assert not os.listdir(tmp_path)

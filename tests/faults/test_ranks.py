@@ -31,11 +31,11 @@ class Custom:
 
 PHASES = {
     "save: describing": (Custom, "state_dict"),
-    "save: writing": (local._Writer, "write"),
+    "save: writing": (local.FileWriter, "write"),
     "save: copying": (Link, "start"),
     "save: committing": (local.LocalFolder, "publish"),
     "load: finding": (local.LocalFolder, "size"),
-    "load: reading": (local._Reader, "window"),
+    "load: reading": (local.FileReader, "window"),
     "load: sending": (Link, "start"),
     "load: applying": (Custom, "load_state_dict"),
 }
@@ -161,8 +161,8 @@ def test_a_slow_rank_that_makes_progress_is_no_error(tmp_path):
     def job():
         state, timings = state_at(1, rows), []
         if dist.get_rank() == 1:
-            before(local._Writer, "write", lambda *_: time.sleep(0.3))
-            before(local._Reader, "read_into", lambda *_: time.sleep(0.2))
+            before(local.FileWriter, "write", lambda *_: time.sleep(0.3))
+            before(local.FileReader, "read_into", lambda *_: time.sleep(0.2))
         for call in (sharded_ckpt.save, sharded_ckpt.load):
             dist.barrier()
             started = time.monotonic()
@@ -176,7 +176,7 @@ def test_a_slow_rank_that_makes_progress_is_no_error(tmp_path):
 def test_storage_that_hangs_for_every_rank_is_an_error(tmp_path):
     def job():
         state = state_at(1)
-        before(local._Writer, "write", lambda *_: time.sleep(3600))
+        before(local.FileWriter, "write", lambda *_: time.sleep(3600))
         dist.barrier()
         return error_of(sharded_ckpt.save, tmp_path, state, timeout=2)
 

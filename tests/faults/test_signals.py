@@ -69,7 +69,7 @@ def test_a_handler_saves_while_the_save_that_it_interrupted_is_writing(tmp_path,
     def job():
         handled = []
         on_signal(lambda: handled.append(save(tmp_path / "preempted", 2, **QUICK)))
-        before(local._Writer, "write", once(lambda: (send_signal(), time.sleep(0.3))))
+        before(local.FileWriter, "write", once(lambda: (send_signal(), time.sleep(0.3))))
         getattr(sharded_ckpt, call)(tmp_path / "periodic", state_at(1), **QUICK)
         while not handled:
             time.sleep(0.01)
@@ -83,7 +83,7 @@ def test_a_handler_may_not_save_a_state_that_is_half_loaded(tmp_path):
         save(tmp_path / "old", 1)
         errors = []
         on_signal(lambda: errors.append(error_of(save, tmp_path / "mixed", 1, **QUICK)))
-        before(local._Reader, "read_into", once(lambda: (send_signal(), time.sleep(0.5))))
+        before(local.FileReader, "read_into", once(lambda: (send_signal(), time.sleep(0.5))))
         assert loaded_step(tmp_path / "old") == 1
         save(tmp_path / "new", 2, **QUICK)
         return errors
@@ -98,7 +98,7 @@ def test_ctrl_c_on_one_rank_stops_the_save_on_all_and_keeps_the_old_checkpoint(t
         if dist.get_rank() == 0:
             return error_of(save, tmp_path, 2, **QUICK)
         signal.signal(signal.SIGUSR2, signal.default_int_handler)
-        before(local._Writer, "write", once(lambda: (send_signal(), time.sleep(0.5))))
+        before(local.FileWriter, "write", once(lambda: (send_signal(), time.sleep(0.5))))
         with pytest.raises(KeyboardInterrupt):
             save(tmp_path, 2, **QUICK)
 

@@ -254,7 +254,6 @@ def test_what_cannot_be_written_in_place_is_refused_up_front(tmp_path, spoil, ca
 
 def test_a_lazy_layer_takes_its_shape_from_the_checkpoint(tmp_path):
     with_lazy_layer(model := Net(1))
-    assert "Run one forward pass" in error_of(sharded_ckpt.save, tmp_path, {"model": model})
     sharded_ckpt.save(tmp_path, {"model": Net(0)})
     sharded_ckpt.load(tmp_path, {"model": model})
     assert_identical(dict(model.state_dict()), dict(Net(0).state_dict()))

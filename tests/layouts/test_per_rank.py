@@ -1,6 +1,5 @@
 """Equal names are no proof of equal values: whatever differs between ranks is kept for each."""
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -103,5 +102,6 @@ def save_and_resume_stage(path):
 
 def test_pipeline_stages_with_their_own_names_make_one_model(tmp_path):
     ranks.run(2, save_and_resume_stage, tmp_path)
-    assert not sharded_ckpt.load(tmp_path, whole := stages(5, "01")).not_carried
+    whole = stages(5, "01")
+    assert not sharded_ckpt.load(tmp_path, whole).not_carried
     assert_identical(by_name(**whole), by_name(**stages(0, "01")))

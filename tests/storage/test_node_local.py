@@ -212,7 +212,7 @@ def test_a_read_that_fails_on_one_rank_is_tried_from_another(tmp_path):
     def job():
         save(tmp_path, 1)
         if dist.get_rank() == 1:
-            before(local._Reader, "window", fail)
+            before(local.FileReader, "window", fail)
         return loaded_step(tmp_path)
 
     assert ranks.run(2, job) == [1, 1]

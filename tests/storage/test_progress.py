@@ -22,8 +22,8 @@ ROWS = 40_000  # 10.2 MB
 def slow_save_and_load(path, read_from="auto"):
     """Returns this rank's log."""
     reporting.QUIET_SECONDS = reporting.LOG_EVERY_SECONDS = 0.1
-    before(local._Writer, "write", lambda *_: time.sleep(0.15))
-    before(local._Reader, "read_into", lambda *_: time.sleep(0.05))
+    before(local.FileWriter, "write", lambda *_: time.sleep(0.15))
+    before(local.FileReader, "read_into", lambda *_: time.sleep(0.05))
     logger = logging.getLogger("sharded_ckpt")
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [logging.StreamHandler(log := io.StringIO())], False

@@ -20,7 +20,7 @@ def state_from(seed):
 
 def share_read(path):
     counts = []
-    before(local._Reader, "read_into", lambda _, buffer, offset: counts.append(len(buffer)))
+    before(local.FileReader, "read_into", lambda _, buffer, offset: counts.append(len(buffer)))
     sharded_ckpt.load(path, state := state_from(1), memory_budget="4MiB")
     assert all(torch.equal(each.to_local(), state[name].to_local()) for name, each in state_from(0).items())
     return sum(counts) / sum(each.to_local().nbytes for each in state.values())

@@ -13,8 +13,8 @@ def four_bit_layers(root: nn.Module) -> dict[str, nn.Module]:
     """By the prefix of the entries that hold each one's scales."""
     if (kind := loaded_class("bitsandbytes.nn.modules", "Linear4bit")) is None:
         return {}
-    found: Any = root.named_modules(remove_duplicate=False)
-    return {f"{name}.weight.".removeprefix("."): each for name, each in found if isinstance(each, kind)}
+    found = (pair for pair in root.named_modules(remove_duplicate=False) if isinstance(pair[1], kind))
+    return {f"{name}.weight.".removeprefix("."): each for name, each in found}
 
 
 def install_scales(layer: Any, entries: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from sharded_ckpt.adapters.quantised.pieces import (
     Encoding,
     Local,
     Portion,
-    StoredPiece,
+    QuantisedPiece,
     class_named,
     pieces_of,
     shape_and_dtype,
@@ -79,7 +79,7 @@ def is_decodable(saved: Any) -> bool:
     return all(map(_has_a_decoder, pieces_of(saved)))
 
 
-def _has_a_decoder(piece: StoredPiece) -> bool:
+def _has_a_decoder(piece: QuantisedPiece) -> bool:
     encoding = piece.about.encoding
     if not encoding.kind or encoding.is_blockwise:
         return True
@@ -157,7 +157,7 @@ def _decoder(plan: Planning, path: KeyPath, boxes: Sequence[Box], saved: Any) ->
 
 
 def _values_of(
-    plan: Planning, path: KeyPath, piece: StoredPiece, start: int, stop: int
+    plan: Planning, path: KeyPath, piece: QuantisedPiece, start: int, stop: int
 ) -> tuple[int, Callable[[], torch.Tensor]]:
     """At least these elements of the tensor that the piece is of, and the place of the first."""
     encoding = piece.about.encoding
@@ -176,7 +176,7 @@ def _values_of(
     return start, lambda: _decode_blocks(encoding, parts) if encoding.kind else parts[VALUES]
 
 
-def _items(piece: StoredPiece, name: str, start: int, stop: int) -> slice:
+def _items(piece: QuantisedPiece, name: str, start: int, stop: int) -> slice:
     encoding, first, size = piece.about.encoding, piece.about.first, math.prod(piece.parts[name].shape)
     length = math.prod(piece.about.local_shape) if encoding.kind else size
     return units_of(encoding, length, name, size, start - first, stop - first)
@@ -187,7 +187,7 @@ def _read(plan: Planning, path: KeyPath, stored: Any, start: int, into: torch.Te
     plan.fill_shards(path, shards, stored, trained=True)
 
 
-def _unflattened(plan: Planning, piece: StoredPiece) -> torch.Tensor | None:
+def _unflattened(plan: Planning, piece: QuantisedPiece) -> torch.Tensor | None:
     about = piece.about
     if about.attributes is None or (kind := class_named(about.encoding.kind)) is None:
         return None

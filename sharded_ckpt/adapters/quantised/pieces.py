@@ -75,7 +75,7 @@ class About(msgspec.Struct):
     attributes: Any = None  # for `__tensor_unflatten__`, in a list; None if they cannot be stored without a pickle
 
 
-class StoredPiece(NamedTuple):
+class QuantisedPiece(NamedTuple):
     portion: Portion
     about: About
     parts: Mapping[str, Any]
@@ -150,19 +150,21 @@ def shape_and_dtype(saved: Any) -> tuple[Shape, torch.dtype]:
     return tuple(saved[QUANTISED]["shape"]), saved[QUANTISED]["dtype"]
 
 
-def pieces_of(saved: Any) -> list[StoredPiece]:
+def pieces_of(saved: Any) -> list[QuantisedPiece]:
     """An ordinary tensor is one piece."""
     shape = shape_and_dtype(saved)[0]
     if not is_stored_quantised(saved):
         portion = Portion(whole(shape), 0, math.prod(shape))
-        return [StoredPiece(portion, About(((*portion.box,), *portion[1:]), Encoding(unit=1), shape), {VALUES: saved})]
+        return [
+            QuantisedPiece(portion, About(((*portion.box,), *portion[1:]), Encoding(unit=1), shape), {VALUES: saved})
+        ]
     try:
         listed = [
             (msgspec.convert(each["about"], About), each["parts"]) for key, each in saved.items() if key != QUANTISED
         ]
     except (msgspec.ValidationError, KeyError, TypeError) as error:
         raise CheckpointDamagedError(f"A quantised tensor's description is malformed: {error}.") from None
-    pieces = [StoredPiece(Portion(Box(*each.portion[0]), *each.portion[1:]), each, parts) for each, parts in listed]
+    pieces = [QuantisedPiece(Portion(Box(*each.portion[0]), *each.portion[1:]), each, parts) for each, parts in listed]
     if not tiles([box for each in pieces for box in each.portion.boxes()], whole(shape)):
         raise CheckpointDamagedError(f"The pieces of a quantised tensor do not add up to its shape {list(shape)}.")
     return pieces

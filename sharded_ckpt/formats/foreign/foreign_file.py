@@ -1,11 +1,11 @@
 """An open file of another tool's, for the read schedule."""
 
 import functools
-import zlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
+from zlib_ng import zlib_ng
 
 from sharded_ckpt.formats.base import Extent, FileFacts
 from sharded_ckpt.formats.foreign import safetensors_file, torch_file
@@ -25,6 +25,8 @@ class ForeignFile:
         self._reader = folder.open(name)
         self._file = Span(self._reader, name, folder / name, size)
         self._records: dict[int, Record] = {}  # those with a checksum that hold a located box, by their start
+        self._begun: dict[int, tuple[Record, int]] = {}  # with the checksum so far, by where the next read must start
+        self._checked: set[Record] = set()
         self._enclosed: dict[Enclosed, Span] = {}
         self._found: dict[Hashable, object] = {}
         try:
@@ -50,7 +52,7 @@ class ForeignFile:
         return Extent(raw.offset, raw.strides)
 
     def window(self, start: int, stop: int) -> "_CrcWindow":
-        return _CrcWindow(self._reader.window(start, stop), self._records, self._file.where)
+        return _CrcWindow(self._reader.window(start, stop), self._records, self._begun, self._checked, self._file.where)
 
     def close(self) -> None:
         self._reader.close()
@@ -62,12 +64,12 @@ class ForeignFile:
                 if isinstance(node, StoredTensor):
                     self.locate(node.address(0), node.boxes[0], node.dtype)
         buffer = memoryview(bytearray(chunk_bytes))
-        for record in sorted(self._records.values()):
+        for record in sorted(set(self._records.values()) - self._checked):
             crc = 0
             for done in range(0, record.size, chunk_bytes):
                 chunk = buffer[: record.size - done]
                 self._reader.read_into(chunk, record.start + done)
-                crc = zlib.crc32(chunk, crc)
+                crc = zlib_ng.crc32(chunk, crc)
                 advance(len(chunk))
             if crc != record.crc:
                 yield str(_failed(self._file.where, record))
@@ -92,17 +94,26 @@ class ForeignFile:
 
 
 class _CrcWindow(NamedTuple):
-    """A zip checksum covers a whole storage, so only a read of exactly that can be checked."""
+    """A zip checksum covers a whole storage, so it is checked by reads that go through one from start to end."""
 
     data: ByteRange
     records: dict[int, Record]
+    begun: dict[int, tuple[Record, int]]
+    checked: set[Record]
     where: str
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self.data.read_into(buffer, offset)
-        record = self.records.get(offset)
-        if record is not None and record.size == len(buffer) and zlib.crc32(buffer) != record.crc:
-            raise _failed(self.where, record)
+        record, crc = self.begun.pop(offset, (self.records.get(offset), 0))
+        if record is None:
+            return
+        crc, stop = zlib_ng.crc32(buffer, crc), offset + len(buffer)
+        if stop < record.start + record.size:
+            self.begun[stop] = record, crc
+        elif stop == record.start + record.size:
+            if crc != record.crc:
+                raise _failed(self.where, record)
+            self.checked.add(record)
 
 
 def _failed(where: str, record: Record) -> UnreadableError:

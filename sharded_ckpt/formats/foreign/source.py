@@ -1,13 +1,13 @@
 """The source that every foreign format makes: a tree, some of whose values are settled only when they are wanted."""
 
 import functools
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from msgspec.structs import astuple, replace
+from zlib_ng import zlib_ng
 
 from sharded_ckpt.errors import CheckpointDamagedError, CheckpointError, some
 from sharded_ckpt.formats.base import FileFacts, Source, TreeRequest
@@ -52,7 +52,7 @@ class Embedded:
             address = stored.address(0)
             assert isinstance(address, Raw) and address.record is not None
             start, size, crc = astuple(address.record)
-            if crc not in (0, zlib.crc32(memory[start : start + size])):
+            if crc not in (0, zlib_ng.crc32(memory[start : start + size])):
                 raise damaged(name, "a value in it fails its checksum")
             tensor = tensors[stored] = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
             if tensor.numel():

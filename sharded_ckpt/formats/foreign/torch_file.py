@@ -9,12 +9,12 @@ import struct
 import sys
 import time
 import zipfile
-import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+from zlib_ng import zlib_ng
 
 from sharded_ckpt.formats.foreign.addresses import Raw, Record, tensor_at
 from sharded_ckpt.formats.foreign.pickles import Call, Global, Parser, Truncated
@@ -225,7 +225,7 @@ def _parse_zip(file: Span) -> tuple[Any, int]:
     def contents(name: str) -> bytes:
         record = locate(members[name])
         data = file.read(record.start - file.start, record.size)
-        if record.crc not in (0, zlib.crc32(data)):
+        if record.crc not in (0, zlib_ng.crc32(data)):
             raise damaged(file.where, f"its record {name} fails its checksum")
         return data
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import xxhash
 
 from sharded_ckpt.errors import CheckpointError, some
@@ -61,13 +62,14 @@ class BlockReader:
     def __init__(self, reader: OpenFile, where: str, covered: int, block_size: int, table: bytes | memoryview) -> None:
         self.where, self.covered, self.block_size = where, covered, block_size
         self._reader, self._table = reader, table
+        self.edge = -1, memoryview(b"")  # the last block that was wanted only in part, with its number
 
     def window(self, start: int, stop: int) -> "_CheckedWindow":
         if not 0 <= start <= stop <= self.covered:
             raise manifest.damaged(self.where, "its header points outside it")
-        first, last = start // self.block_size, -(-stop // self.block_size)
-        blocks = self._reader.window(first * self.block_size, min(last * self.block_size, self.covered))
-        return _CheckedWindow(self, blocks)
+        first, last, edge = start // self.block_size, -(-stop // self.block_size), self.edge
+        begin, end = (first + (edge[0] == first)) * self.block_size, min(last * self.block_size, self.covered)
+        return _CheckedWindow(self, self._reader.window(min(begin, end), end), edge)
 
     def close(self) -> None:
         self._reader.close()
@@ -97,11 +99,9 @@ class BlockReader:
 class _CheckedWindow:
     """Whole blocks go straight to the caller's memory. The block at an edge is kept for the next read."""
 
-    def __init__(self, file: BlockReader, blocks: ByteRange) -> None:
-        self._file = file
-        self._blocks = blocks
-        self._kept = memoryview(b"")
-        self._kept_number = -1
+    def __init__(self, file: BlockReader, blocks: ByteRange, edge: tuple[int, memoryview]) -> None:
+        """`blocks` lack the first one if it is the `edge`."""
+        self._file, self._blocks, self._first_edge, self._edge = file, blocks, edge, edge
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         size = self._file.block_size
@@ -109,15 +109,16 @@ class _CheckedWindow:
             number, skip = divmod(offset, size)
             length = min(size, self._file.covered - number * size)
             count = min(len(buffer), length - skip)
-            if count == length:
+            if number == self._first_edge[0]:
+                buffer[:count] = self._first_edge[1][skip : skip + count]
+            elif count == length:
                 self._read_block(number, buffer[:count])
             else:
-                if number != self._kept_number:
-                    self._kept = self._kept or memoryview(bytearray(min(size, self._file.covered)))
-                    self._kept_number = -1
-                    self._read_block(number, self._kept[:length])
-                    self._kept_number = number
-                buffer[:count] = self._kept[skip : skip + count]
+                if number != self._edge[0]:
+                    # A new one each time, since another thread's window may still have the last.
+                    self._read_block(number, block := np.empty(length, np.uint8).data)
+                    self._edge = self._file.edge = number, block
+                buffer[:count] = self._edge[1][skip : skip + count]
             buffer, offset = buffer[count:], offset + count
 
     def _read_block(self, number: int, into: memoryview) -> None:

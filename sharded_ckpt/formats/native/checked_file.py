@@ -22,7 +22,8 @@ class CheckedFile(BlockReader):
         where, covered = folder / record.name, record.size - table_size
         self._listing: dict[str, HeaderEntry] = {}
         self._data_start = 0
-        if (size := folder.size(record.name)) != record.size or covered < 8:
+        # In a bucket this would be one more request, and a short file fails the next read too.
+        if (size := record.size if folder.is_remote else folder.size(record.name)) != record.size or covered < 8:
             raise manifest.damaged(where, f"it has {size or 0} bytes, not {record.size}")
         table = memoryview(bytearray(table_size))
         super().__init__(folder.open(record.name), where, covered, record.block_size, table)
@@ -73,20 +74,21 @@ class CheckedFile(BlockReader):
         ]
 
     def _read_header(self) -> None:
-        prefix = memoryview(bytearray(8))
-        self._reader.read_into(prefix, 0)
-        length = int.from_bytes(prefix, "little")
+        """Its blocks are read once, and the last is kept for the tensors that follow."""
+        self._reader.read_into(memoryview(head := bytearray(min(self.block_size, self.covered))), 0)
+        length = int.from_bytes(head[:8], "little")
         if length > min(MAX_HEADER_BYTES, self.covered - 8):
             raise manifest.damaged(self.where, "its header is longer than the file")
-        text = memoryview(bytearray(length))
-        self._reader.read_into(text, 8)
         self._data_start = 8 + length
+        count = -(-self._data_start // self.block_size)
+        if rest := bytearray(min(count * self.block_size, self.covered) - len(head)):
+            self._reader.read_into(memoryview(rest), len(head))
+            head += rest
         # Parsed before it is verified only so that a damaged first block can be reported with its tensors' names.
         try:
-            self._listing, _ = decode_header(text)
+            self._listing, _ = decode_header(memoryview(head)[8 : self._data_start])
         except (ValueError, RecursionError) as error:
             raise manifest.damaged(self.where, f"its header does not parse ({error})") from error
-        verified = memoryview(bytearray(self._data_start))
-        self.window(0, self._data_start).read_into(verified, 0)
-        if verified[8:] != text:
-            raise manifest.damaged(self.where, "its header changed while it was being read")
+        for number in range(count):
+            self.check_block(number, block := memoryview(head)[number * self.block_size :][: self.block_size])
+            self.edge = number, block

@@ -58,7 +58,7 @@ def lay_out(name: str, boxes: Sequence[NamedBox], chunk_bytes: int) -> OutputFil
         stream.write(table := blocks.finish())
         return xxhash.xxh3_64_hexdigest(table)
 
-    return OutputFile(name, fill)
+    return OutputFile(name, fill, sum(each.data.nbytes for each in boxes))
 
 
 def _header(boxes: Sequence[NamedBox]) -> bytes:

@@ -115,3 +115,16 @@ def delete_below(folder: Folder, names: Sequence[str]) -> None:
         folder.delete(name)
     for subfolder in sorted({str(each) for name in names for each in PurePosixPath(name).parents[:-1]}, reverse=True):
         folder.child(subfolder).remove_if_empty()
+
+
+def copy_checkpoint(source: Folder, target: Folder) -> None:
+    """To an unused path beside it, which holds an unfinished save until the copy is whole."""
+    target.make()
+    target.touch(claim := claim_name(new_save_id(), 0))
+    for name in sorted(source.files_below().keys() - {manifest.MANIFEST}):
+        target.child(name).parent().make()
+        target.parent().copy(f"{source.name}/{name}", f"{target.name}/{name}")
+    if (data := manifest.read_bytes(source)) is None:  # this disk has only some ranks' own values
+        target.delete(claim)
+    else:
+        target.publish(claim, manifest.MANIFEST, data)

@@ -117,6 +117,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     companions: list[str] = []  # files that a host or its hooks wrote beside ours as part of this save
     stock_files: list[StockRecord] = []
     portable: bool = False  # the stock files are a whole checkpoint of the host's
+    non_finite: Count = 0  # NaNs and infinities among its values, if a rotation had them counted
     devices: dict[str, str] = {}  # of each top-level entry's first tensor on rank 0, unless that was the CPU
 
 

@@ -24,7 +24,7 @@ from sharded_ckpt.formats.stock_file import (
     write_stretches,
 )
 from sharded_ckpt.planning.boxes import row_major_strides
-from sharded_ckpt.state.stored import AnyTensor, StoredTensor
+from sharded_ckpt.state.stored import StoredTensor
 
 _ALIGNMENT = 64  # of each record's data, so that `torch.load(mmap=True)` can use it in place
 _PADDING = struct.Struct("<2sH")
@@ -132,8 +132,9 @@ class _StoragePickler(pickle.Pickler):
     def _live(self, memory: torch.UntypedStorage, dtype: torch.dtype) -> _Storage:
         """torch refuses views of one storage with several dtypes. Here each dtype gets a copy."""
         if (key := (memory._cdata, dtype)) not in self.storages:
-            data: AnyTensor = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
-            stretches = stretches_of(data, torch.uint8)
+            is_typed = dtype.is_floating_point and memory.nbytes() % dtype.itemsize == 0  # so that its NaNs are counted
+            data = torch.empty(0, dtype=dtype if is_typed else torch.uint8, device=memory.device).set_(memory)
+            stretches = stretches_of(data, data.dtype)
             for each in stretches:
                 each.is_storage = True
             device = torch.serialization.location_tag(memory)

@@ -1,0 +1,173 @@
+"""Which checkpoint a restart takes, what the local tier holds, and what rotation spares."""
+
+import os
+import shutil
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import sharded_ckpt
+from sharded_ckpt.saving.saver import saver
+from sharded_ckpt.storage.local import LocalFolder
+from tests.cli.running import as_json, data_files
+from tests.preemption.loops import LOOPS, Job, bare, with_lightning
+from tests.storage.states import before, nodes
+from tests.support import ranks
+
+TIER = {"auto_resume": True, "local_dir": "fast", "local_every": 1}
+
+
+class CrashError(Exception):
+    pass
+
+
+def crash_in(when):
+    def at_step(step):
+        if step == when:
+            saver.wait_until_idle()
+            raise CrashError
+
+    return at_step
+
+
+def crashed(loop, job):
+    with pytest.raises(CrashError):
+        loop(job)
+    return job.losses
+
+
+@pytest.mark.parametrize("host", LOOPS)
+def test_a_restart_takes_the_newest_step_of_any_tier(tmp_path, host):
+    def first():
+        expected = LOOPS[host](Job(tmp_path / "whole", options={"auto_resume": True}))
+        crashed(LOOPS[host], Job(tmp_path / "run", every=4, options=TIER, at_step=crash_in(7)))
+        return expected
+
+    def again():
+        return crashed(LOOPS[host], Job(tmp_path / "run", options=TIER | {"local_every": 100}, at_step=crash_in(8)))
+
+    expected = ranks.run(2, first, cwds=nodes(tmp_path, *"ab"))[0]
+    assert [each.name for each in (tmp_path / "a").glob("fast/*/*/*")] == ["step-6"]
+    # One node is replaced and another is added; and then all are new.
+    for disks, steps in (("cbd", [7]), ("ef", [5, 6, 7])):
+        losses = ranks.run(len(disks), again, cwds=nodes(tmp_path, *disks))[0]
+        assert losses == pytest.approx({step: expected[step] for step in steps}, rel=1e-4)
+
+
+def count_to(folder, stop, **options):
+    state = {"weights": torch.zeros(4), "step": 0}
+    with sharded_ckpt.Checkpointer(folder, **options) as checkpoints:
+        report = checkpoints.resume(state)
+        start = state["step"]
+        assert (report is None) == (start == 0) and state["weights"][0] == start
+        for step in range(start, stop):
+            state["weights"] += 1
+            checkpoints.step(step + 1, state)
+    return start
+
+
+def test_a_bare_loop_saves_keeps_and_resumes(tmp_path):
+    assert [count_to(tmp_path, stop, every=2, keep=2) for stop in (5, 9)] == [0, 4]
+    assert sorted(os.listdir(tmp_path)) == ["step-6", "step-8"]
+    for each in tmp_path.iterdir():
+        data_files(each)[0].unlink()
+    assert "no checkpoint there is complete" in ranks.error_of(count_to, tmp_path, 9)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"every": 0}, "every must"),
+        ({"every": 2.5}, "every must"),
+        ({"keep": 0}, "keep must"),
+        ({"local_every": 3}, "needs local_dir"),
+    ],
+)
+def test_bad_settings_are_explained(tmp_path, options, cause):
+    assert cause in ranks.error_of(sharded_ckpt.Checkpointer, tmp_path, **options)
+
+
+def test_another_runs_local_files_are_never_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDED_CKPT", f"local_dir={tmp_path / 'fast'},local_every=1")
+    assert [count_to(tmp_path / name, 3) for name in "aba"] == [0, 0, 3]
+    shutil.rmtree(tmp_path / "a")
+    assert count_to(tmp_path / "a", 2) == 0
+    assert sorted(each.name for each in tmp_path.glob("fast/*/*/*")) == ["step-2", "step-3"]
+    assert sharded_ckpt.read(tmp_path / "a" / "step-2")["step"] == 2
+
+
+def test_slow_durable_storage_does_not_hold_up_local_saves(tmp_path):
+    def job():
+        has_trained = threading.Event()
+
+        def slow(folder, name, *_):
+            assert "run/step" not in folder.path or has_trained.wait(30), "training stood still"
+
+        before(LocalFolder, "create", slow)
+        bare(
+            Job(tmp_path / "run", every=5, steps=9, options=TIER, at_step=lambda step: step == 9 and has_trained.set())
+        )
+
+    ranks.run(2, job, cwds=nodes(tmp_path, *"ab"))
+    assert sorted(os.listdir(tmp_path / "run")) == ["sharded_ckpt.run", "step-5", "step-9"]
+    sharded_ckpt.verify(tmp_path / "run" / "step-5")
+
+
+def test_a_hosts_slow_save_does_not_hold_up_training(tmp_path):
+    def job():
+        has_trained = threading.Event()
+        before(LocalFolder, "create", lambda folder, name, *_: "part" not in name or has_trained.wait(60))
+        started = time.monotonic()
+        with_lightning(
+            Job(tmp_path, 4, 7, options=TIER | {"local_every": 5}, at_step=lambda step: step == 7 and has_trained.set())
+        )
+        return time.monotonic() - started
+
+    assert max(ranks.run(2, job)) < 30
+
+
+def test_lightning_finds_the_run_under_a_new_logger_version_and_skips_bare_weights(tmp_path):
+    def job():
+        from lightning.pytorch.callbacks import ModelCheckpoint
+
+        steps = []
+        for stop in (3, 6):
+            saving = [
+                ModelCheckpoint(every_n_train_steps=2),
+                ModelCheckpoint(filename="weights", save_weights_only=True),
+            ]
+            steps.append(
+                list(
+                    with_lightning(
+                        Job(tmp_path, steps=stop, options={"auto_resume": True}), logger=True, callbacks=saving
+                    )
+                )
+            )
+            dist.barrier()
+        return steps
+
+    assert ranks.run(2, job)[0] == [[1, 2, 3], [3, 4, 5, 6]]
+
+
+@pytest.mark.parametrize("host", ["bare", "lightning", "accelerate", "trainer"])
+@pytest.mark.parametrize("options", [{}, {"overlap": True}], ids=["blocking", "overlapped"])
+def test_rotation_spares_the_last_finite_checkpoint(tmp_path, host, options):
+    ranks.run(2, LOOPS[host], Job(tmp_path, every=1, steps=6, keep=1, poisoned_from=4, options=options))
+    listed = as_json("ls", tmp_path)["checkpoints"]
+    trees = [sharded_ckpt.read(each["path"]) for each in listed]
+    is_finite = [
+        all(each.isfinite().all() for each in (tree.get("model") or tree["state_dict"]).values()) for tree in trees
+    ]
+    assert [each["step"] for each in listed] == [3, 6] and is_finite == [True, False]
+
+
+def test_values_that_are_never_finite_do_not_hide_a_divergence(tmp_path):
+    state = {"mask": torch.full((3,), -torch.inf), "weights": torch.full((9,), 6e4, dtype=torch.half)}
+    with sharded_ckpt.Checkpointer(tmp_path, every=1, keep=1) as checkpoints:
+        for step, broken, kept in ((1, 0, [1]), (2, 0, [2]), (3, 1, [2, 3]), (4, 5, [2, 4]), (5, 0, [5])):
+            state["weights"].fill_(6e4)[:broken] = torch.nan
+            checkpoints.step(step, state)
+            assert sorted(os.listdir(tmp_path)) == [f"step-{each}" for each in kept]

@@ -1,0 +1,142 @@
+"""An overlapped save is of one step, whatever training does behind it. The copy is slowed to make it overlap."""
+
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import sharded_ckpt
+from sharded_ckpt.saving import host_memory
+from sharded_ckpt.saving.stage import Stage
+from tests.layouts.cases import contents
+from tests.support import ranks
+from tests.support.compare import assert_identical
+from tests.support.layouts import start
+from tests.support.training import adamw, by_name
+
+
+def slow_the_copy():
+    """Returns an event that is set while the late tensors are still to be copied."""
+    copy, is_copying = Stage.copy, threading.Event()
+
+    def slow(stage, pairs, device_is_idle):
+        if (pairs := list(pairs)) and not device_is_idle:
+            is_copying.set()
+            time.sleep(0.15)
+        copy(stage, pairs, device_is_idle=device_is_idle)
+        is_copying.clear()
+
+    Stage.copy = slow
+    return is_copying
+
+
+def test_every_kind_of_layout_saves_the_step_that_it_was_asked_to(tmp_path):
+    def job():
+        is_copying = slow_the_copy()
+        for layout in ("ddp", "zero-redundancy", "fsdp1-full", "fsdp1-full-orig", "fsdp2", "zero2-bf16", "zero3-fp32"):
+            run = start(layout)
+            for step, portable in enumerate((False, False, True)):
+                run.train([step])
+                sharded_ckpt.save(expected := tmp_path / "blocking", run.state)
+                pending = sharded_ckpt.save_async(
+                    path := tmp_path / "overlapped.pt", run.state, overlap=True, portable=portable
+                )
+                assert (portable and torch.distributed.get_rank()) or is_copying.wait(10), layout
+                run.train([step + 3])
+                pending.wait()
+                assert_identical(contents(path), contents(expected), layout)
+                torch.distributed.barrier()
+
+    ranks.run(2, job)
+
+
+def small_run():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(8, 4, max_norm=1.0), nn.BatchNorm1d(4), nn.Linear(4, 64))
+    optimizer = adamw(model.parameters())
+
+    def forward():
+        (loss := model(torch.arange(8)).square().mean()).backward()
+        return loss
+
+    optimizer.step(forward)
+    return model, optimizer, forward
+
+
+def test_passes_overlap_the_copy_and_known_writers_wait(tmp_path):
+    def job():
+        is_copying, (model, optimizer, forward), seen = slow_the_copy(), small_run(), []
+
+        def closure():
+            seen.append(is_copying.wait(10))
+            return model[1:](torch.randn(8, 4)).sum().backward()
+
+        def clip():
+            model[2].weight.data[40].clamp_(-0.01, 0.01)
+
+        for behind in (forward, lambda: optimizer.step(closure), lambda: optimizer.step(closure=closure), clip):
+            expected = by_name(model, optimizer)
+            pending = sharded_ckpt.save_async(tmp_path, {"model": model, "optimizer": optimizer}, overlap=True)
+            behind()
+            pending.wait()
+            assert_identical(contents(tmp_path), expected)
+        assert seen == [True, True] and "data" not in vars(nn.Parameter)
+
+    ranks.run(1, job)
+
+
+@pytest.mark.parametrize("through", ["an older alias", "no_grad"])
+def test_an_unseen_write_fails_one_save_and_is_copied_first_from_then_on(tmp_path, through):
+    def job():
+        slow_the_copy()
+        model, optimizer, _ = small_run()
+        state = {"model": model, "optimizer": optimizer, "average": (average := small_run()[0])}
+        tensors = [each.data if through == "an older alias" else each.detach()[-1] for each in average.parameters()]
+        sharded_ckpt.save(tmp_path, state)
+        outcomes = []
+        for _ in range(3):
+            before, expected = (
+                sharded_ckpt.read(tmp_path)["average"],
+                {k: v.clone() for k, v in average.state_dict().items()},
+            )
+            pending = sharded_ckpt.save_async(tmp_path, state, overlap=True)
+            torch._foreach_add_(tensors, 1)
+            try:
+                outcomes.append(pending.wait())
+            except sharded_ckpt.CheckpointError as error:
+                outcomes.append(str(error))
+                expected = before
+            assert_identical(dict(sharded_ckpt.read(tmp_path)["average"]), dict(expected))
+            torch.distributed.barrier()
+        return outcomes
+
+    failure, *later = ranks.the_same(ranks.run(2, job))
+    assert "average.0.weight" in failure and "changed outside an optimizer's step" in failure and later == [None, None]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_copy_that_would_not_fit_is_saved_in_the_foreground(tmp_path, overlap):
+    def job():
+        host_memory.available_bytes = lambda: 1000
+        (run := start("fsdp2")).train([0])
+        expected = by_name(run.model, run.optimizer)
+        with ranks.our_warnings() as said:
+            assert sharded_ckpt.save_async(tmp_path, run.state, overlap=overlap).done()
+        run.train([1])
+        assert_identical(contents(tmp_path), expected)
+        return ["in the foreground" in each for each in said]
+
+    assert ranks.run(2, job) == [[True], []]
+
+
+def test_a_jobs_memory_limit_counts(tmp_path, monkeypatch):
+    for name, text in {
+        "memory.max": "9000",
+        "memory.current": "5000",
+        "memory.stat": "anon 1\ninactive_file 700\n",
+    }.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host_memory, "_limited_cgroups", lambda: [(tmp_path, *host_memory._CGROUPS[0][1:])])
+    assert host_memory.available_bytes() == 4700
