@@ -39,16 +39,18 @@ test-oldest test-newest: test-%: $(COMPAT)/oldest/.ready $(COMPAT)/newest/.ready
 test-install: $(VENV)/.dev
 	SHARDED_CKPT_INSTALL=clean $(BIN)/python -m pytest --quiet tests/install
 
-# A thousand kills, and the parsers' fuzzers and the property tests at length.
+# A thousand kills, 200 interruptions of the trainers, and the parsers' fuzzers and the property tests at length.
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.faults.soak
+	$(BIN)/python -m tests.preemption.soak
 	SHARDED_CKPT_SOAK=1 $(BIN)/python -m pytest --timeout 3600 tests/faults/test_malformed.py tests/foreign/test_untrusted.py \
 		tests/engine/test_against_stock.py tests/data/test_every_sample_once.py
 
-# About 45 minutes, on an idle machine. docs/performance.md has the method.
+# On an idle machine, a part at a time. docs/performance.md has the method, and the parts that this leaves out.
+PARTS ?= engine:large engine:many stall scale traffic preemption chart
 bench: $(VENV)/.dev
 	$(INSTALL) --requirement benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks
+	for part in $(PARTS); do $(BIN)/python -m benchmarks $$part || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -19,22 +19,25 @@ from benchmarks.settings import Settings
 
 HERE = Path(__file__).parent
 # Each is a module with CASES, measure(case, settings) and report({case: what measure gave}).
-PARTS = ("engine", "s3", "hosts", "overlap", "frozen", "scale", "memory")
+PARTS = ("engine", "stall", "s3", "hosts", "overlap", "frozen", "scale", "traffic", "preemption", "memory")
+USUAL_PARTS = ("engine", "stall", "scale", "traffic", "preemption")  # the others write tens of gigabytes each
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART[:CASE]", help=f"of {', '.join(PARTS)}, report and chart")
-    parser.add_argument("--rounds", type=int, default=7, help="counted rounds, after one warm-up (default: 7)")
+    parser.add_argument(
+        "--rounds", type=int, help="counted rounds, after one warm-up (default: 7, or 3 of large saves)"
+    )
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, whose timings mean nothing")
     parser.add_argument("--no-peers", action="store_true", help="only ours and the limit")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     parser.add_argument("--results", type=Path, help="default: benchmarks/results.json")
     parser.add_argument("--chart", type=Path, help="default: docs/speed.svg")
     arguments = parser.parse_args(argv)
-    if arguments.rounds < 1:
+    if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    arguments.parts = arguments.parts or [*PARTS, "chart"]
+    arguments.parts = arguments.parts or [*USUAL_PARTS, "chart"]
     for name, _, case in (each.partition(":") for each in arguments.parts):
         if name not in (*PARTS, "report", "chart"):
             parser.error(f"no part is called {name}")
@@ -62,7 +65,8 @@ def run(name: str, cases: list[str], arguments: argparse.Namespace, results: dic
         started = time.monotonic()
         try:
             with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-                settings = Settings(Path(folder).resolve(), arguments.rounds, arguments.smoke, not arguments.no_peers)
+                rounds, peers = arguments.rounds, not arguments.no_peers
+                settings = Settings(Path(folder).resolve(), rounds or 7, arguments.smoke, peers, rounds or 3)
                 measured[case] = results.setdefault(name, {})[case] = part_called(name).measure(case, settings)
         except Exception:
             traceback.print_exc()
@@ -82,7 +86,7 @@ def main(argv: list[str] | None = None) -> int:
                 show(each, results.get(each, {}))
         elif name == "chart":
             if results.get("engine"):
-                part_called("chart").draw(results["engine"], arguments.chart)
+                part_called("chart").draw(results["engine"], results.get("stall", {}), arguments.chart)
             else:
                 print(f"{arguments.results} has no engine figures to draw", file=sys.stderr)
                 failed.append(name)

@@ -27,7 +27,6 @@ DCP, DCP_THREADED = "DCP", "DCP, 2 threads"
 
 class Contender(Protocol):
     def save(self, path: str, state: State) -> None: ...
-    def start_save(self, path: str, state: State) -> Wait: ...
     def load(self, path: str, state: State) -> None: ...
 
 
@@ -37,9 +36,6 @@ class Ours:
 
     def save(self, path: str, state: State) -> None:
         sharded_ckpt.save(path, {"model": state.tensors}, **self.options)
-
-    def start_save(self, path: str, state: State) -> Wait:
-        return sharded_ckpt.save_async(path, {"model": state.tensors}, **self.options).wait
 
     def load(self, path: str, state: State) -> None:
         sharded_ckpt.load(path, {"model": state.tensors}, **self.options)
@@ -91,9 +87,6 @@ class Torchsnapshot:
         if "://" not in path:
             sync(path)
 
-    def start_save(self, path: str, state: State) -> Wait:
-        return self.library.Snapshot.async_take(path, self._entries(state)).wait
-
     def load(self, path: str, state: State) -> None:
         self.library.Snapshot(path).restore(self._entries(state))
 
@@ -114,7 +107,6 @@ class Bare:
     def __init__(self, state: State) -> None:
         self.sources = list(state.local.values())
         self.buffers = [each.numpy().reshape(-1).view("u1") for each in self.sources]
-        self.kept: list[torch.Tensor] = []
 
     def save(self, path: str, state: State) -> None:
         os.makedirs(path, exist_ok=True)
@@ -122,11 +114,6 @@ class Bare:
             for start in range(0, len(self.buffers), _VECTOR):
                 os.writev(file.fileno(), self.buffers[start : start + _VECTOR])
             os.fsync(file.fileno())
-
-    def start_save(self, path: str, state: State) -> Wait:
-        self.kept = self.kept or [torch.empty_like(each) for each in self.sources]
-        torch._foreach_copy_(self.kept, self.sources)
-        return lambda: None
 
     def load(self, path: str, state: State) -> None:
         with open(f"{path}/{dist.get_rank()}", "rb", buffering=0) as file:

@@ -1,5 +1,6 @@
 """The engine on a local disk, beside DCP, torchsnapshot and the limit."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -14,7 +15,6 @@ from benchmarks.contenders import (
     DCP,
     DCP_THREADED,
     Bare,
-    Dcp,
     Ours,
     Torchsnapshot,
     load_with_torch_broadcast,
@@ -28,11 +28,12 @@ from benchmarks.trials import Entrant, restoring
 
 __all__ = ["CASES", "measure", "report"]
 
-SAVE, PAUSE, WARM, COLD = "Durable save", "Pause of a background save", "Load, warm cache", "Load, cold cache"
+SAVE, WARM, COLD = "Durable save", "Load, warm cache", "Load, cold cache"
+ONCE = "Load, rows to columns, `once`"
 COLUMNS, RANK0 = "Load, rows to columns", "`torch.save` file through rank 0"
 BROADCAST = "torch's broadcast"
 
-_REPORT_ORDER = (SAVE, PAUSE, WARM, COLUMNS, RANK0, COLD)
+_REPORT_ORDER = (SAVE, WARM, COLUMNS, ONCE, RANK0, COLD)
 # On `many` the peers are bound by Python, so these would take minutes to repeat what the other rows show.
 _LEFT_OUT_OF_MANY = {(SAVE, DCP_THREADED), (COLD, DCP), (COLD, SNAPSHOT), (COLUMNS, SNAPSHOT)}
 
@@ -51,7 +52,8 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
 
     def race(row: str, trial: Callable[..., AbstractContextManager[Call]], *args: Any) -> None:
         names = [name for name in entrants if case != "many" or (row, name) not in _LEFT_OUT_OF_MANY]
-        rows[row] = interleave({name: partial(trial, entrants[name], *args) for name in names}, settings.rounds)
+        rounds = settings.heavy_rounds if (case, row) == ("large", SAVE) else settings.rounds
+        rows[row] = interleave({name: partial(trial, entrants[name], *args) for name in names}, rounds)
 
     def retire(names: Iterable[str]) -> None:
         for name in [name for name in entrants if name in names]:
@@ -60,25 +62,24 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
     race(SAVE, Entrant.saving, state)
     retire([DCP_THREADED])  # its threads only write
     race(COLD, Entrant.loading, state, evict)
-    race(PAUSE, Entrant.pausing, state)
-    with entrants[LIMIT].saving(state) as save:  # the bare copy wrote nothing
-        save()
-    race(WARM, Entrant.loading, state, warm)  # also checks what the background saves wrote
+    race(WARM, Entrant.loading, state, warm)
 
     retire([LIMIT])
-    if DCP in entrants:
-        entrants[DCP].contender = Dcp(1)  # frees the stager's copy
     columns = State(shapes, dim=1)
     if SNAPSHOT in entrants and case != "many":
         entrants[SNAPSHOT].contender = Torchsnapshot(resharding=True)
         with entrants[SNAPSHOT].saving(state) as save:
             save()
+    entrants[ONCE] = dataclasses.replace(entrants[OURS], contender=Ours(read_from="once"))
     race(COLUMNS, Entrant.loading, columns, warm)
+    once = rows[COLUMNS].pop(ONCE)
+    rows[ONCE] = rows[COLUMNS] | {OURS: once}
     retire(list(entrants))
 
     rows[RANK0] = _through_rank0(shapes, state, settings)
     needed = {
-        row: from_all_ranks((columns if row == COLUMNS else state).nbytes) for row in (WARM, COLUMNS, RANK0, COLD)
+        row: from_all_ranks((columns if row in (COLUMNS, ONCE) else state).nbytes)
+        for row in (WARM, COLUMNS, ONCE, RANK0, COLD)
     }
     return {"rows": {row: rows[row] for row in _REPORT_ORDER}, "needed_bytes": needed, "tensors": len(shapes)}
 
@@ -110,7 +111,7 @@ def _bytes_read(results: dict[str, Any]) -> str:
         by_rank = " / ".join(f"{got / need:.2f}" for got, need in zip(read, needed, strict=True))
         return f"{by_rank} ({sum(read) / sum(needed):.2f})"
 
-    lines = [[row, *(cell(result, row) for result in results.values())] for row in (WARM, COLUMNS, RANK0, COLD)]
+    lines = [[row, *(cell(result, row) for result in results.values())] for row in (WARM, COLUMNS, ONCE, RANK0, COLD)]
     return tables.markdown(
         ["Bytes read over bytes needed, by rank (in all)", *(f"`{case}`" for case in results)], lines
     )

@@ -1,5 +1,6 @@
 """The engine on an S3 server on this machine, beside DCP's fsspec writer and reader and beside torchsnapshot."""
 
+import dataclasses
 import inspect
 import os
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from benchmarks.trials import Entrant
 from tests.support.s3 import KEY, SECRET, Bucket, s3_port
 
 __all__ = ["CASES", "measure", "report"]
+ONCE = "once"
 
 
 def measure(case: str, settings: Settings) -> dict[str, Any]:
@@ -56,11 +58,22 @@ def _measure(case: str, bucket: Bucket, settings: Settings) -> dict[str, Any]:
         name: Entrant(each, Place(f"{bucket.url}/{number}", options, trash))
         for number, (name, each) in enumerate(contenders.items())
     }
-    saves = interleave({name: partial(each.saving, state) for name, each in entrants.items()}, settings.rounds)
+    saves = interleave(
+        {name: partial(each.saving, state) for name, each in entrants.items()},
+        settings.heavy_rounds if case == "large" else settings.rounds,
+    )
     if DCP_THREADED in entrants:  # its threads only write
         entrants.pop(DCP_THREADED).place.clear()
     loads = interleave({name: partial(each.loading, state) for name, each in entrants.items()}, settings.rounds)
-    return {"rows": {"Save": saves, "Load": loads}}
+    whole = State(shapes_of(case, settings.smoke), dim=None)
+    readers = {OURS: Ours(storage_options=options), ONCE: Ours(storage_options=options, read_from="once")}
+    trials = {
+        name: partial(dataclasses.replace(entrants[OURS], contender=each).loading, whole)
+        for name, each in readers.items()
+    }
+    replicated = interleave(trials, settings.rounds)
+    rows = {"Load as replicas": {OURS: replicated[OURS]}, "Load as replicas, `once`": {OURS: replicated[ONCE]}}
+    return {"rows": {"Save": saves, "Load": loads, **rows}}
 
 
 def report(results: dict[str, Any]) -> str:

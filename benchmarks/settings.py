@@ -10,3 +10,4 @@ class Settings:
     rounds: int
     smoke: bool
     peers: bool
+    heavy_rounds: int = 3  # of the saves that write gigabytes each

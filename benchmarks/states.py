@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 Shapes = dict[str, tuple[int, ...]]
 CASES = ("large", "many")
@@ -40,12 +40,14 @@ def digest(tensors: Iterable[torch.Tensor]) -> bytes:
 
 
 class State:
-    """DTensors split along `dim`. At version n, the bits of every element are those of version 0, plus n."""
+    """DTensors split along `dim`, or replicated. At version n, the bits of every element are those of version 0, plus n."""
 
-    def __init__(self, shapes: Shapes, dim: int) -> None:
+    def __init__(self, shapes: Shapes, dim: int | None) -> None:
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         self.tensors = {
-            name: distribute_tensor(whole, mesh, [Shard(min(dim, whole.ndim - 1))], src_data_rank=None).clone()
+            name: distribute_tensor(
+                whole, mesh, [Replicate() if dim is None else Shard(min(dim, whole.ndim - 1))], src_data_rank=None
+            ).clone()
             for name, whole in whole_tensors(shapes)
         }
         self.local = {name: each.to_local() for name, each in self.tensors.items()}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from benchmarks.contenders import Contender, Wait
+from benchmarks.contenders import Contender
 from benchmarks.places import Place
 from benchmarks.states import State
 from benchmarks.timing import Call
@@ -34,14 +34,6 @@ class Entrant:
     def saving(self, state: State) -> Iterator[Call]:
         with self._fresh(state) as path:
             yield lambda: self.contender.save(path, state)
-
-    @contextmanager
-    def pausing(self, state: State) -> Iterator[Call]:
-        waits: list[Wait] = []
-        with self._fresh(state) as path:
-            yield lambda: waits.append(self.contender.start_save(path, state))
-            state.change()  # spoils a save that returned before it had its copy
-            waits.pop()()
 
     def loading(self, state: State, prepare: Callable[[str], None] | None = None) -> AbstractContextManager[Call]:
         if prepare:

@@ -1,11 +1,13 @@
-"""A bare FSDP2 loop that saves in the background, is killed once, and resumes by itself.
+"""A bare FSDP2 loop that resumes by itself. With --interrupt it is signalled, and then killed with the loss of a disk.
 
-torchrun --nproc-per-node 2 --max-restarts 1 examples/restarting_loop.py FOLDER
+torchrun --nproc-per-node 2 --max-restarts 2 examples/restarting_loop.py FOLDER --interrupt
 """
 
 import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,9 +16,9 @@ from torch.distributed.fsdp import fully_shard
 
 import sharded_ckpt
 
-STEPS, KILLED_AT = 8, 5
+STEPS, SIGNALLED_IN, KILLED_IN = 12, 3, 8
 
-folder = sys.argv[1]
+folder, is_interrupted = Path(sys.argv[1]).absolute(), "--interrupt" in sys.argv
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
 if device.type == "cuda":
@@ -31,21 +33,32 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 data = torch.Generator().manual_seed(rank)  # each rank gets its own stream back
 state = {"model": model, "optimizer": optimizer, "data": data, "step": 0}
 
-# None only if no save was ever begun. A save that the kill interrupted is skipped.
-if (path := sharded_ckpt.latest(folder)) is not None:
-    sharded_ckpt.load(path, state)
+# A working directory for each rank stands for a node. On a cluster, local_dir is something like /dev/shm/checkpoints.
+(node := folder / f"node-{rank}").mkdir(parents=True, exist_ok=True)
+os.chdir(node)
 
-while state["step"] < STEPS:
-    rows = torch.randn(32, 16, generator=data).to(device)
-    loss = (model(rows) - rows.sum(1, keepdim=True)).square().mean()
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    state["step"] += 1
-    if rank == 0:
-        print(f"attempt {attempt} step {state['step']} loss {loss.item():.8f}", flush=True)
-    sharded_ckpt.save_async(f"{folder}/step-{state['step']}", state)
-    if (state["step"], attempt, rank) == (KILLED_AT, 0, world_size - 1):
+
+def interrupt(step: int) -> None:
+    if (step, attempt) == (SIGNALLED_IN, 0):
+        os.kill(os.getpid(), signal.SIGTERM)
+    if (step, attempt) == (KILLED_IN, 1):
+        shutil.rmtree("fast", ignore_errors=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
-dist.destroy_process_group()  # the last save goes on, and the process waits for it before it exits
+
+options = {"save_on_signal": True, "local_dir": "fast", "local_every": 1}
+with sharded_ckpt.Checkpointer(folder / "durable", every=10, keep=2, **options) as checkpoints:
+    checkpoints.resume(state)
+    for step in range(state["step"] + 1, STEPS + 1):
+        if is_interrupted and rank == world_size - 1:
+            interrupt(step)
+        rows = torch.randn(32, 16, generator=data).to(device)
+        loss = (model(rows) - rows.sum(1, keepdim=True)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if rank == 0:
+            print(f"attempt {attempt} step {step} loss {loss.item():.8f}", flush=True)
+        checkpoints.step(step, state)
+
+dist.destroy_process_group()

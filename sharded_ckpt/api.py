@@ -116,7 +116,7 @@ def request_for(path: PathLike, state: Mapping[Any, Any], options: Given, **deta
         return tree, live.replicas
 
     file = StockFiles.one_file(lambda tree: with_stock_optimizers(tree, optimizers)) if is_portable else None
-    return SaveRequest(path, capture, options, "sharded-ckpt", stock_files=file, **details)
+    return SaveRequest(path, capture, options, "sharded-ckpt", stock_files=file, state=state, **details)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import pytest
 from benchmarks import frozen, memory, scale, tables
 from benchmarks.__main__ import main
 from benchmarks.contenders import DCP, DCP_THREADED, Ours
-from benchmarks.engine import BROADCAST, COLD, COLUMNS, PAUSE, RANK0, SAVE, WARM
+from benchmarks.engine import BROADCAST, COLD, COLUMNS, ONCE, RANK0, SAVE, WARM
 from benchmarks.places import Place
 from benchmarks.states import RANKS, State, gpt2_shapes, shapes_of
 from benchmarks.timing import LIMIT, OURS, SNAPSHOT, Sample, take_turns
@@ -179,8 +179,13 @@ def test_the_engine(bench):
     result, printed = bench.measure("engine", "large")
     rows, shapes = result["rows"], shapes_of("large", smoke=True)
     everyone = {OURS, DCP, LIMIT} | ({SNAPSHOT} if importlib.util.find_spec("torchsnapshot") else set())
-    contenders = dict.fromkeys((PAUSE, WARM, COLD), everyone)
-    contenders |= {SAVE: everyone | {DCP_THREADED}, COLUMNS: everyone - {LIMIT}, RANK0: {OURS, BROADCAST}}
+    contenders = dict.fromkeys((WARM, COLD), everyone)
+    contenders |= {
+        SAVE: everyone | {DCP_THREADED},
+        COLUMNS: everyone - {LIMIT},
+        ONCE: everyone - {LIMIT},
+        RANK0: {OURS, BROADCAST},
+    }
     assert set(rows) == set(contenders) and result["tensors"] == len(shapes)
     for name, row in rows.items():
         assert_measured(row, contenders[name])
@@ -188,7 +193,7 @@ def test_the_engine(bench):
     assert_peaks_shown(printed, "large", rows)
 
     size, (_, lines) = float32_bytes(shapes.values()), table(printed, "Bytes read")
-    assert set(lines) == set(result["needed_bytes"]) == {WARM, COLUMNS, RANK0, COLD}
+    assert set(lines) == set(result["needed_bytes"]) == {WARM, COLUMNS, ONCE, RANK0, COLD}
     for name, needed in result["needed_bytes"].items():
         assert_positive(needed, RANKS)
         assert sum(needed) == size <= sum(rows[name][OURS]["read_bytes"])
@@ -201,7 +206,9 @@ def test_the_engine(bench):
 
     if importlib.util.find_spec("matplotlib"):
         bench.run("chart")
-        drawn = {f"{median(row[OURS]['seconds']):.2f} s" for name, row in rows.items() if name != COLD}
+        drawn = {
+            f"{(each := median(rows[name][OURS]['seconds'])):.{2 + (each < 0.1)}f} s" for name in (SAVE, WARM, COLUMNS)
+        }
         assert {SAVE, *drawn} <= set(ElementTree.parse(bench.chart).getroot().itertext())
 
 
@@ -210,9 +217,9 @@ def test_the_engine(bench):
 def test_s3(bench):
     result, printed = bench.measure("s3", "many")
     rows = result["rows"]
-    assert list(rows) == ["Save", "Load"]
-    for row in rows.values():
-        assert_measured(row, {OURS, DCP})
+    assert list(rows) == ["Save", "Load", "Load as replicas", "Load as replicas, `once`"]
+    for name, row in rows.items():
+        assert_measured(row, {OURS} if "replicas" in name else {OURS, DCP})
     assert_times_shown(printed, "S3", {f"`many`: {name}": row for name, row in rows.items()})
     assert_peaks_shown(printed, "many", rows)
 
@@ -276,3 +283,19 @@ def test_simulated_ranks(bench):
         costs = list(map(median, zip(*each["runs"], strict=True)))
         megabytes = [figure / 1e6 for figure in (*costs[3:6], each["peak_bytes"])]
         assert_shows(lines[size], [[figure] for figure in (*costs[:3], *megabytes)])
+
+
+@pytest.mark.slow
+def test_the_stall(bench):
+    result, printed = bench.measure("stall", "large")
+    row, lines = result["row"], table(printed, "Training stands still")[1]
+    assert {OURS, DCP} < set(row) == set(lines)
+    for name, figure in row.items():
+        assert_shows(lines[name], beside(row[OURS]["seconds"], figure["seconds"]))
+
+
+@pytest.mark.slow
+def test_interruptions(bench):
+    result, printed = bench.measure("preemption", "lightning-ddp")
+    assert result[OURS]["steps"] > result["stock"]["steps"] == 0
+    assert table(printed, "Interrupted")[1][OURS][0] == str(result[OURS]["steps"])

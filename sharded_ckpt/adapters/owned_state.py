@@ -33,6 +33,10 @@ def remember(access: OptimizerAccess, parameters: Collection[int]) -> None:
         _handed_out[access.optimizer] = {id(each): _summary(state) for each, state in pairs if id(each) in parameters}
 
 
+def was_handed_out(optimizer: Any) -> bool:
+    return bool(_handed_out.get(optimizer))
+
+
 def is_unclaimed(access: OptimizerAccess, parameter: torch.Tensor, state: State) -> bool:
     given = _handed_out.get(access.optimizer, {})
     if id(parameter) in given and given[id(parameter)] != _summary(state):

@@ -55,7 +55,7 @@ class CapturedState:
         self.spanning: dict[int, KeyPath] = {}  # by id, the sharded tensors and unions, and what holds them
         self.blobs: dict[KeyPath, tuple[Any, int]] = {}  # plain values too long for the manifest, with their lengths
         self.dropped: Collection[KeyPath] = ()
-        self._replicas = replicas
+        self.replicas = replicas
         self._made: list[Any] = []  # kept, so that their ids are not reused
         self._ties: Ties[KeyPath] = Ties()
         self._encoder = values.Encoder()
@@ -130,7 +130,7 @@ class CapturedState:
         if (first := self._ties.first(tensor, shards, path)) is not path:
             self.structure.add(Node(path, "tie", value=self._encode(path, list(first))))
             return
-        if not shards.peers and self._replicas and (peers := self._replicas.get(identity(tensor))):
+        if not shards.peers and self.replicas and (peers := self.replicas.get(identity(tensor))):
             shards = shards._replace(peers=peers, is_replica=True)
         self.tensors[len(self.structure.nodes)] = tensor
         self.structure.add(Node(path, "tensor", DTYPE_NAMES[shards.dtype], shards.shape), shards)
@@ -161,10 +161,11 @@ class CapturedState:
         return data
 
 
-def capture_state(request: SaveRequest) -> CapturedState:
+def capture_state(request: SaveRequest, *, waits_for_devices: bool = True) -> CapturedState:
     tree, replicas = request.capture()
     captured = CapturedState(tree, replicas)
-    synchronize(view for shards in captured.structure.shards if shards is not None for view in shards.views)
+    if waits_for_devices:
+        synchronize(view for shards in captured.structure.shards if shards is not None for view in shards.views)
     if request.is_portable:
         captured.untrusted = {}  # they are as stock stores them
     elif request.trusted and "weights_only" not in request.given:

@@ -3,25 +3,30 @@
 Whatever is known to write those tensors waits for the copy first. Any other write is looked for afterwards.
 """
 
-import ctypes
+import copy
+import dataclasses
 import functools
+import json
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from sharded_ckpt.adapters.recapture import MAX_CLONED_BYTES, Recapture
 from sharded_ckpt.errors import CheckpointError, some
 from sharded_ckpt.memory import synchronize
 from sharded_ckpt.planning.boxes import KeyPath, dotted
 from sharded_ckpt.saving.capture import CapturedState
+from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.worker import Latch
+from sharded_ckpt.state.marks import Marks
+from sharded_ckpt.state.shards import Shards
 from sharded_ckpt.state.tree import is_module, is_optimizer, parameter_keys, walk
 
-_MAX_CLONED_BYTES = 16 * 2**20
-_SAMPLE_BYTES = 32
 # They use `.data` in every pass, to move memory about.
 _LIBRARIES = ("torch.", "deepspeed.", "sharded_ckpt.")
 _DATA: Any = torch._C.TensorBase.data
@@ -35,8 +40,8 @@ class LateTensors:
         self.copied = Latch()
         self._paths: list[KeyPath] = []  # for each of the views
         self._views: list[torch.Tensor] = []
-        self._wholes: list[torch.Tensor] = []
-        self._early: list[int] = []  # the other nodes that have data
+        wholes: list[torch.Tensor] = []
+        self.early: list[int] = []  # the other nodes that have data
         trained, listing = set(_trained_paths(captured.tree)), captured.structure
         for number, tensor in captured.tensors.items():
             path, shards = listing.nodes[number].path, listing.shards[number]
@@ -45,17 +50,25 @@ class LateTensors:
                 for view in shards.views:
                     self._paths.append(path)
                     self._views.append(view)
-                    self._wholes.append(tensor)
+                    wholes.append(tensor)
             else:
-                self._early.append(number)
-        self._marks = self._look()
+                self.early.append(number)
+        self._marks = Marks(self._views, wholes)
+        self._before = self._marks.look()
+
+    def early_bytes(self, captured: CapturedState) -> int:
+        return sum(view.nbytes for each in self.early for view in cast(Shards, captured.structure.shards[each]).views)
+
+    @functools.cached_property
+    def on_each_device(self) -> list[torch.Tensor]:
+        return list({each.device: each for each in self._views}.values())
 
     def clone_the_rest(self, captured: CapturedState) -> bool:
         """If the other tensors are small. The save then needs nothing more of its caller."""
-        listed = captured.structure.shards
-        rest = {number: shards for number in self._early if (shards := listed[number]) is not None}
-        if sum(view.nbytes for each in rest.values() for view in each.views) > _MAX_CLONED_BYTES:
+        if self.early_bytes(captured) > MAX_CLONED_BYTES:
             return False
+        listed = captured.structure.shards
+        rest = {number: shards for number in self.early if (shards := listed[number]) is not None}
         for number, shards in rest.items():
             listed[number] = rest[number] = shards._replace(views=tuple(view.clone() for view in shards.views))
         synchronize(view for each in rest.values() for view in each.views)
@@ -70,8 +83,14 @@ class LateTensors:
         return {(each.data_ptr(), each.nbytes) for each in self._views}
 
     def changed(self) -> list[KeyPath]:
-        marks = zip(self._paths, self._marks, self._look(), strict=True)
-        return list({path: None for path, before, now in marks if before != now})
+        rows = np.flatnonzero((self._marks.look() != self._before).any(1)).tolist()
+        return list({self._paths[each]: None for each in rows})
+
+    def again(self) -> "LateTensors":
+        """The same tensors, for another save."""
+        other = copy.copy(self)
+        other.wanted, other.copied, other._before = Latch(), Latch(), self._marks.look()
+        return other
 
     def require_unchanged(self) -> None:
         """Call once they are copied."""
@@ -83,10 +102,12 @@ class LateTensors:
                 "copying, so nothing was saved. Later saves copy such tensors first: save again, or set overlap=False."
             )
 
-    def _look(self) -> list[tuple[int, int, bytes]]:
-        """A write through an older alias raises no version, so some values are compared too."""
-        versions = ([each._version for each in tensors] for tensors in (self._wholes, self._views))
-        return list(zip(*versions, _samples(self._views), strict=True))
+
+class _LastSave(NamedTuple):
+    recapture: Recapture
+    late: LateTensors
+    copied: list[KeyPath]  # the other tensors of its modules
+    given: dict[str, Any]
 
 
 class Overlapping:
@@ -96,12 +117,41 @@ class Overlapping:
         self._copying: list[LateTensors] = []
         self._failed: list[LateTensors] = []
         self._copied_first: set[KeyPath] = set()
+        self._last: _LastSave | None = None
         self._step_hook: object = None
         self._undo: list[Callable[[], None]] = []
 
-    def begin(self, captured: CapturedState) -> LateTensors:
+    def begin(self, request: SaveRequest, captured: CapturedState) -> LateTensors:
         self._learn()
-        self._copying.append(late := LateTensors(captured, self._copied_first))
+        late, state, self._last = LateTensors(captured, self._copied_first), request.state, None
+        if state is not None and request.stock_files is None and Recapture.is_possible(state, captured.tree):
+            recapture, nodes = Recapture(state, captured.tree, captured.replicas), captured.structure.nodes
+            early = {nodes[each].path for each in late.early}
+            ties = (each.path for each in nodes if each.kind == "tie" and tuple(json.loads(each.value or b"")) in early)
+            copied = list(filter(recapture.covers, (*early, *ties)))
+            if all(len(each) == 2 for each in copied) and late.early_bytes(captured) <= MAX_CLONED_BYTES:
+                recapture.when_gone(self.forget_last_save)
+                self._last = _LastSave(recapture, late, copied, dict(request.given))
+        return self._guard(late)
+
+    def begin_like_the_last(self, request: SaveRequest) -> tuple[SaveRequest, LateTensors] | None:
+        """If the state holds the same tensors, a request whose capture may run later, on any thread."""
+        self._learn()
+        if (last := self._last) is None or request.state is None or last.given != request.given:
+            return None
+        try:
+            if (found := last.recapture.again(request.state, last.copied)) is None:
+                return None
+        except Exception:  # an ordinary capture copies no value, and reports its errors to every rank
+            return None
+        synchronize(last.late.on_each_device)
+        return dataclasses.replace(request, capture=lambda: found, state=None), self._guard(last.late.again())
+
+    def forget_last_save(self) -> None:
+        self._last = None
+
+    def _guard(self, late: LateTensors) -> LateTensors:
+        self._copying.append(late)
         # It stays: another thread may be going through torch's hooks whenever a copy ends.
         if self._step_hook is None:
             self._step_hook = register_optimizer_step_pre_hook(_disable_dynamo(lambda *args: self._before_step(*args)))
@@ -130,6 +180,7 @@ class Overlapping:
         """Not when the save fails, since a loop that writes many tensors may then be only half way."""
         while self._failed:
             self._copied_first.update(self._failed.pop().changed())
+            self.forget_last_save()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -179,19 +230,3 @@ def _trained_paths(tree: Any) -> Iterator[KeyPath]:
     for path, node in found.items():
         prefix = f"{dotted(path)}."  # as an optimizer of several modules names them
         yield from ((*path, name) for name in node if is_module(node) and (name in names or f"{prefix}{name}" in names))
-
-
-def _samples(views: Sequence[torch.Tensor]) -> list[bytes]:
-    """The first bytes of each."""
-    samples, on_devices = [], dict[torch.device, dict[int, torch.Tensor]]()
-    for number, view in enumerate(views):
-        size = min(_SAMPLE_BYTES, view.nbytes) if view.is_contiguous() else view.itemsize
-        samples.append(ctypes.string_at(view.data_ptr(), size) if view.is_cpu else b"")
-        if not view.is_cpu:
-            first = view.as_strided((size // view.itemsize,), (1,))
-            on_devices.setdefault(view.device, {})[number] = first.view(torch.uint8)
-    for firsts in on_devices.values():
-        data, start = torch.cat(list(firsts.values())).cpu().numpy().tobytes(), 0
-        for number, each in firsts.items():
-            samples[number], start = data[start : start + len(each)], start + len(each)
-    return samples

@@ -41,6 +41,7 @@ class SaveRequest:
     trusted: str = ""  # starts the keys of the entries that the host unpickles with no allowlist
     on_behalf_of: tuple[str, int, list[str]] | None = None  # if rank 0 saves alone: stamp, world size and `by_name`
     patience: float | None = None  # how long rank 0 waits for the others to arrive, if not the timeout
+    state: Mapping[Any, Any] | None = None  # the live objects, if `capture` does no more than capture them
     is_supplement: bool = False
     counts_non_finite: bool = False  # for a rotation to spare the last sound checkpoint
     stock_files: StockFiles | None = None

@@ -68,8 +68,8 @@ class Saver:
         self._calls.append(call)
         try:
             with collector_paused():
-                captured = [_captured_or_error(request)]
-                late, is_free = self._begin_overlap(request, captured)
+                captured: list[CapturedState | BaseException] = []
+                request, late, is_free = self._capture(request, captured)
                 job: Job[str] = Job(
                     functools.partial(self._save, request, captured, late, self._take_unsettled(), started)
                 )
@@ -119,6 +119,7 @@ class Saver:
         """Give back the buffer of background saves, once training has ended."""
         self.wait_until_idle()
         self._stage.release()
+        self._overlap.forget_last_save()
         self._staged_nodes = -1
 
     def run(self, action: str, given: Given, operation: Callable[[Team, Options], T]) -> T:
@@ -147,6 +148,7 @@ class Saver:
     def loading(self, action: str, given: Given) -> Iterator[tuple[Team, Options]]:
         """Like `reading`. The live state is partly overwritten meanwhile, so a signal's handler may not save it."""
         self.wait_until_idle()
+        self._overlap.forget_last_save()
         self._loading_threads.append(thread := threading.get_ident())
         try:
             with self.reading(action, given) as operation:
@@ -171,21 +173,25 @@ class Saver:
         taken, self._unsettled = self._unsettled, []
         return taken
 
-    def _begin_overlap(
+    def _capture(
         self, request: SaveRequest, captured: list[CapturedState | BaseException]
-    ) -> tuple[LateTensors | None, bool]:
-        """Also returns whether the caller may go on at once, before the ranks have even met."""
-        state = captured[0]
-        if not (request.in_background and as_switch(request.given.get("overlap"))) or isinstance(state, BaseException):
-            return None, False
-        late = self._overlap.begin(state)
-        # Stock files are laid out from the live tree, and a new state may turn out not to fit in memory.
-        is_known = request.stock_files is None and len(state.tensors) == self._staged_nodes
+    ) -> tuple[SaveRequest, LateTensors | None, bool]:
+        """Fills `captured`, unless that can be left to the worker. The flag says that the caller may go on at once."""
+        overlaps = request.in_background and as_switch(request.given.get("overlap"))
+        if overlaps and self._staged_nodes >= 0 and (quick := self._overlap.begin_like_the_last(request)) is not None:
+            return *quick, True
+        captured.append(state := _captured_or_error(request))
+        if not overlaps or isinstance(state, BaseException):
+            return request, None, False
+        late = None
         try:
-            return late, is_known and late.clone_the_rest(state)
+            late = self._overlap.begin(request, state)
+            # Stock files are laid out from the live tree, and a new state may turn out not to fit in memory.
+            is_known = request.stock_files is None and len(state.tensors) == self._staged_nodes
+            return request, late, is_known and late.clone_the_rest(state)
         except BaseException as error:
             captured[0] = error
-            return late, False
+            return request, late, False
 
     def _save(
         self,
@@ -198,6 +204,8 @@ class Saver:
     ) -> str:
         """Returns a line for the log. A background save empties `captured`, to let go of the live state."""
         try:
+            with collector_paused():
+                captured[:] = captured or [_captured_or_error(request, waits_for_devices=False)]
             save = self._meet(request, captured[0], earlier, job)
             with save.guarded():
                 with collector_paused():
@@ -275,10 +283,10 @@ class Saver:
         return None
 
 
-def _captured_or_error(request: SaveRequest) -> CapturedState | BaseException:
+def _captured_or_error(request: SaveRequest, *, waits_for_devices: bool = True) -> CapturedState | BaseException:
     """Perhaps only this rank's state cannot be saved, so the error is raised where the other ranks hear of it."""
     try:
-        return capture_state(request)
+        return capture_state(request, waits_for_devices=waits_for_devices)
     except BaseException as error:
         return error
 

@@ -1,9 +1,7 @@
 """The ranks find each other through any kind of store, and after a restart that keeps the store."""
 
 import os
-import re
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -42,21 +40,3 @@ def test_the_keys_of_an_earlier_group_in_the_same_store_are_ignored(tmp_path):
 
     # The fake backend moves no data, so this also shows that the default group is never used.
     assert ranks.run(2, job, init=False) == [[[rank] * 2] * 3 for rank in (0, 1)]
-
-
-@pytest.mark.slow
-def test_a_killed_loop_resumes_by_itself_under_torchrun(tmp_path):
-    launcher = [
-        "torchrun",
-        "--nproc-per-node=2",
-        "--max-restarts=1",
-        "--master-addr=127.0.0.1",
-        f"--master-port={ranks.free_port()}",
-    ]
-    script = ranks.ROOT / "examples/restarting_loop.py"
-    output = ranks.command([*launcher, script, "run"], tmp_path)
-    first, second = (dict(re.findall(rf"attempt {attempt} step (\d) loss (\S+)", output)) for attempt in (0, 1))
-    assert list(first)[:5] == list("12345")
-    assert list(second) in (list("5678"), list("678"))
-    assert all(second[step] == first[step] for step in second.keys() & first.keys())
-    assert sharded_ckpt.read(sharded_ckpt.latest(tmp_path / "run"))["step"] == 8

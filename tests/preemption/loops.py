@@ -86,7 +86,7 @@ def with_accelerate(job, has_loader=True):
 
     project = ProjectConfiguration(str(job.folder), automatic_checkpoint_naming=True, total_limit=job.keep)
     accelerate_ckpt.enable(accelerator := accelerator_for("ddp", project_config=project), **job.options)
-    model, optimizer, loader = accelerator.prepare(net := Net(), adamw(net.parameters()), DataLoader(range(600)))
+    model, optimizer, loader = accelerator.prepare(net := Net(), adamw(net.parameters()), DataLoader(range(6000)))
     accelerator.register_for_checkpointing(done := Remembers(0))
     if job.options.get("auto_resume"):
         accelerator.load_state()
@@ -125,7 +125,7 @@ def with_trainer(job):
     net = Net()
     net.head.weight = torch.nn.Parameter(net.head.weight.clone())  # safetensors refuses a tie
     trainer = Trainer(
-        net, transformers.TrainingArguments(job.folder, **quiet, **plain, **saving), train_dataset=[{"x": 0}] * 600
+        net, transformers.TrainingArguments(job.folder, **quiet, **plain, **saving), train_dataset=[{"x": 0}] * 9000
     )
     accelerate_ckpt.enable(trainer.accelerator, **job.options)
     trainer.train()

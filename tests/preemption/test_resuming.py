@@ -1,6 +1,7 @@
 """Which checkpoint a restart takes, what the local tier holds, and what rotation spares."""
 
 import os
+import re
 import shutil
 import threading
 import time
@@ -14,6 +15,7 @@ from sharded_ckpt.saving.saver import saver
 from sharded_ckpt.storage.local import LocalFolder
 from tests.cli.running import as_json, data_files
 from tests.preemption.loops import LOOPS, Job, bare, with_lightning
+from tests.preemption.soak import soak
 from tests.storage.states import before, nodes
 from tests.support import ranks
 
@@ -171,3 +173,22 @@ def test_values_that_are_never_finite_do_not_hide_a_divergence(tmp_path):
             state["weights"].fill_(6e4)[:broken] = torch.nan
             checkpoints.step(step, state)
             assert sorted(os.listdir(tmp_path)) == [f"step-{each}" for each in kept]
+
+
+@pytest.mark.slow
+def test_a_few_random_interruptions(tmp_path):
+    assert soak(tmp_path, 5, seed=2).total() >= 5
+
+
+@pytest.mark.slow
+def test_the_recipe_is_signalled_killed_and_loses_a_disk(tmp_path):
+    def losses(folder, *more):
+        port = f"--master-port={ranks.free_port()}"
+        launcher = ["torchrun", "--nproc-per-node=2", "--max-restarts=2", "--master-addr=127.0.0.1", port]
+        output = ranks.command([*launcher, ranks.ROOT / "examples/restarting_loop.py", folder, *more], tmp_path)
+        return re.findall(r"attempt (\d) step (\d+) loss (\S+)", output)
+
+    expected, found = losses("calm"), losses("rough", "--interrupt")
+    assert {each[1:] for each in found} == {each[1:] for each in expected} and len(expected) == 12
+    first_steps = [min(int(step) for attempt, step, _ in found if attempt == each) for each in "012"]
+    assert first_steps[:2] == [1, 4] and first_steps[2] in (7, 8)

@@ -1,16 +1,20 @@
 """An overlapped save is of one step, whatever training does behind it. The copy is slowed to make it overlap."""
 
+import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 import sharded_ckpt
+from sharded_ckpt.adapters import module
 from sharded_ckpt.saving import host_memory
 from sharded_ckpt.saving.stage import Stage
 from tests.layouts.cases import contents
+from tests.storage.states import before
 from tests.support import ranks
 from tests.support.compare import assert_identical
 from tests.support.layouts import start
@@ -140,3 +144,52 @@ def test_a_jobs_memory_limit_counts(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(host_memory, "_limited_cgroups", lambda: [(tmp_path, *host_memory._CGROUPS[0][1:])])
     assert host_memory.available_bytes() == 4700
+
+
+def test_a_later_save_calls_no_state_dict_and_still_sees_every_change(tmp_path):
+    def job():
+        model, optimizer, forward = small_run()
+        model[2].bias.requires_grad_(False)
+        state = {"model": model, "optimizer": optimizer, "log": [], "mean": torch.zeros(2)}
+        changes = {
+            "nothing": lambda: None,
+            "the rate": lambda: optimizer.param_groups[0].update(lr=0.5),
+            "new data": lambda: setattr(model[2].weight, "data", model[2].weight.data * 2),
+            "a new buffer": lambda: model[1].register_buffer("extra", torch.ones(2)),
+            "a buffer replaced": lambda: setattr(model[1], "extra", torch.zeros(2)),
+            "a new layer": lambda: model.append(nn.Linear(64, 64)),
+            "a new group": lambda: optimizer.add_param_group({"params": model[3].parameters()}),
+            "state replaced": lambda: optimizer.state[model[2].weight].update(exp_avg=torch.ones(64, 4)),
+            "a hook": lambda: model[1].register_state_dict_post_hook(
+                lambda _, found, *rest: found.update({"1.extra": torch.rand(0)})
+            ),
+        }
+        slow_the_copy()
+        captures, was_quick = [], {}
+        before(module, "capture", captures.append)
+        for name, change in changes.items():
+            sharded_ckpt.save_async(tmp_path / "ours", state, overlap=True).wait()
+            change()
+            sharded_ckpt.save(tmp_path / "blocking", state)
+            captures.clear()
+            pending = sharded_ckpt.save_async(tmp_path / "ours", state, overlap=True)
+            was_quick[name] = not captures
+            state["log"].append(name), state["mean"].add_(1), model[1](torch.randn(8, 4)), optimizer.step(forward)
+            pending.wait()
+            assert_identical(sharded_ckpt.read(tmp_path / "ours"), sharded_ckpt.read(tmp_path / "blocking"), name)
+        return [name for name in changes if was_quick[name]]
+
+    assert ranks.run(1, job) == [["nothing", "the rate"]]
+
+
+def test_an_overlapped_save_does_not_keep_the_model_alive(tmp_path):
+    def job():
+        model, optimizer, forward = small_run()
+        for _ in range(2):
+            sharded_ckpt.save_async(tmp_path, {"model": model, "optimizer": optimizer}, overlap=True).wait()
+        moment = weakref.ref(optimizer.state[model[2].weight]["exp_avg"])
+        del model, optimizer, forward
+        gc.collect()
+        return moment() is None
+
+    assert ranks.run(1, job) == [True]
