@@ -2,8 +2,10 @@
 
 import functools
 import importlib.util
+import itertools
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +17,7 @@ from torch.distributed._state_dict_utils import _broadcast_state_dict
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.tensor import DTensor
+from zlib_ng import zlib_ng
 
 import sharded_ckpt
 from benchmarks.places import sync
@@ -134,3 +137,21 @@ def load_with_torch_broadcast(path: str, state: State) -> None:
     """The core of `set_model_state_dict(broadcast_from_rank0=True)`, without its second copy into the module."""
     whole = torch.load(path, mmap=True)["model"] if dist.get_rank() == 0 else {}
     _broadcast_state_dict(whole, dict(state.tensors), torch.device("cpu"))
+
+
+def bare_broadcast(path: str, own: torch.Tensor, relayed: Sequence[torch.Tensor]) -> None:
+    """On two ranks, each with `own` bytes. Rank 0 reads both shares, takes their CRC, and sends rank 1 its own."""
+    chunks, sending = own.split(len(relayed[0])), deque[Any]()
+    if dist.get_rank() == 1:
+        sending.extend(dist.irecv(each, 0) for each in chunks)
+    else:
+        with open(path, "rb", buffering=0) as file:
+            for chunk, buffer in zip(chunks, itertools.cycle(relayed)):
+                for each in (chunk, message := buffer[: len(chunk)]):
+                    file.readinto(each.numpy())
+                    zlib_ng.crc32(each.numpy())
+                sending.append(dist.isend(message, 1))
+                if len(sending) == len(relayed):
+                    sending.popleft().wait()
+    for each in sending:
+        each.wait()

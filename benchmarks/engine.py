@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,13 +17,14 @@ from benchmarks.contenders import (
     Bare,
     Ours,
     Torchsnapshot,
+    bare_broadcast,
     load_with_torch_broadcast,
     peers,
 )
 from benchmarks.places import Place, evict, warm
 from benchmarks.settings import Settings
 from benchmarks.states import CASES, RANKS, Shapes, State, shapes_of, whole_tensors
-from benchmarks.timing import LIMIT, OURS, SNAPSHOT, Call, Row, from_all_ranks, interleave, on_ranks
+from benchmarks.timing import LIMIT, OURS, SNAPSHOT, Call, Row, Trial, from_all_ranks, interleave, on_ranks
 from benchmarks.trials import Entrant, restoring
 
 __all__ = ["CASES", "measure", "report"]
@@ -92,7 +93,10 @@ def _through_rank0(shapes: Shapes, state: State, settings: Settings) -> Row:
     evict(path)  # so that it is not written back during a load
     warm(path)
     loads = {OURS: Ours(read_from="rank0").load} | ({BROADCAST: load_with_torch_broadcast} if settings.peers else {})
-    return interleave({name: partial(restoring, load, path, state, 0) for name, load in loads.items()}, settings.rounds)
+    trials: dict[str, Trial] = {name: partial(restoring, load, path, state, 0) for name, load in loads.items()}
+    own, *relayed = (torch.ones(each, dtype=torch.uint8) for each in (min(from_all_ranks(state.nbytes)), *[2**21] * 3))
+    trials[LIMIT] = lambda: nullcontext(partial(bare_broadcast, path, own, relayed))
+    return interleave(trials, settings.rounds)
 
 
 def report(results: dict[str, Any]) -> str:

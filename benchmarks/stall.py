@@ -1,5 +1,6 @@
 """How long training stands still for a background save: in the call, and again when the optimizer is about to step."""
 
+import dataclasses
 import functools
 import importlib.util
 import tempfile
@@ -48,7 +49,7 @@ def as_training_state(state: State) -> dict[str, Any]:
 def measure(case: str, settings: Settings) -> dict[str, Any]:
     # On a RAM disk, since no stall waits for the write.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        return on_ranks(RANKS, _measure, case, settings._replace(folder=Path(folder)))
+        return on_ranks(RANKS, _measure, case, dataclasses.replace(settings, folder=Path(folder)))
 
 
 def _measure(case: str, settings: Settings) -> dict[str, Any]:

@@ -44,12 +44,10 @@ class State:
 
     def __init__(self, shapes: Shapes, dim: int | None) -> None:
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        self.tensors = {
-            name: distribute_tensor(
-                whole, mesh, [Replicate() if dim is None else Shard(min(dim, whole.ndim - 1))], src_data_rank=None
-            ).clone()
-            for name, whole in whole_tensors(shapes)
-        }
+        self.tensors = {}
+        for name, whole in whole_tensors(shapes):
+            placement = Replicate() if dim is None else Shard(min(dim, whole.ndim - 1))
+            self.tensors[name] = distribute_tensor(whole, mesh, [placement], src_data_rank=None).clone()
         self.local = {name: each.to_local() for name, each in self.tensors.items()}
         self.nbytes = sum(each.nbytes for each in self.local.values())
         self._bits = [each.view(torch.int32) for each in self.local.values()]

@@ -184,7 +184,7 @@ def test_the_engine(bench):
         SAVE: everyone | {DCP_THREADED},
         COLUMNS: everyone - {LIMIT},
         ONCE: everyone - {LIMIT},
-        RANK0: {OURS, BROADCAST},
+        RANK0: {OURS, BROADCAST, LIMIT},
     }
     assert set(rows) == set(contenders) and result["tensors"] == len(shapes)
     for name, row in rows.items():

@@ -35,7 +35,7 @@ from sharded_ckpt.storage.base import Folder
 _MAX_ATTEMPTS = 4
 # Each server of the same ranks costs every one of them its connections.
 _MAX_SERVERS = 8
-_UNITS_FROM_A_BUCKET = 6
+_UNITS_FROM_A_DISK, _UNITS_FROM_A_BUCKET = 4, 6  # in one round of a stream
 _MAX_FILES_TO_LIST = 1000
 
 _Pending = tuple[int, Read]  # with its tensor's order in the file
@@ -192,7 +192,7 @@ class Schedule:
                 for file, each in wanted.items()
             }
             mine = team.scatter(digests, functools.partial(plan_streams, servers=self._servers))
-            round_bytes = unit_bytes * (_UNITS_FROM_A_BUCKET if server_reader.is_remote else 1)
+            round_bytes = unit_bytes * (_UNITS_FROM_A_BUCKET if server_reader.is_remote else _UNITS_FROM_A_DISK)
             tasks.append(functools.partial(streams.run, team, mine, name, wanted, server_reader, round_bytes))
         team.run(tasks)
         return server_reader.failures | local_reader.failures

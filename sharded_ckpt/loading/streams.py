@@ -2,10 +2,13 @@
 
 import functools
 import itertools
+import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -26,7 +29,6 @@ _OWN_MESSAGE_BYTES = 2**18
 # the same units, so that the server can read each once, whichever parts of it they want.
 _Place = tuple[int, Shape]
 _Memory = dict[int, memoryview]  # of each part of a round, by its number
-_Transfers = list[tuple[Link, Any]]
 
 
 class WantedParts:
@@ -132,26 +134,32 @@ class Relay:
         return rounds
 
     def _connect_children(self, rounds: list[list[int]], stack: ExitStack) -> Callable[[int, _Memory], None]:
-        """Returns what starts to send a round, and then waits for the one before."""
-        team, sending = self._team, _Transfers()
+        """Returns what waits for the round before, and then starts to send this one."""
+        team, sending = self._team, list[Future[None]]()
         shares = {child: [[n for n in parts if n in own] for parts in rounds] for child, own in self._wanted_by.items()}
         for child, own in self._wanted_by.items():
             team.post(f"{self._name}/rounds/{child}", [[own[n] for n in parts] for parts in shares[child] if parts])
         links = {child: stack.enter_context(closing(Link(team, self._name, team.rank, child))) for child in shares}
-        buffers = {child: (ScratchBuffer(), ScratchBuffer()) for child in shares}
+        buffers = {child: ScratchBuffer() for child in shares}
 
-        def send(number: int, memory: _Memory) -> None:
-            earlier, sending[:] = sending[:], []
-            for child, link in links.items() if number < len(rounds) else ():
+        def transfer(number: int, memory: _Memory) -> None:
+            transfers = []
+            for child, link in links.items():
                 small, large = self._by_size(shares[child][number])
                 *starts, size = self._starts(small)
-                packed = buffers[child][number % 2].memory(size)
+                packed = buffers[child].memory(size)
                 for each, start in zip(small, starts, strict=True):
                     packed[start : start + self._sizes[each]] = memory[each]
                 messages = [packed] * bool(small) + [memory[each] for each in large]
-                sending.extend((link, link.start(_as_tensor(each))) for each in messages)
-            for link, transfer in earlier:
-                link.finish(transfer)
+                transfers += [(link, link.start(_as_tensor(each))) for each in messages]
+            for link, each in transfers:
+                link.finish(each)
+
+        def send(number: int, memory: _Memory) -> None:
+            while sending:
+                sending.pop().result()
+            if links and number < len(rounds):  # gloo copies to the socket on the thread that calls it
+                sending.append(_in_background(functools.partial(transfer, number, memory)))
 
         return send
 
@@ -177,19 +185,29 @@ class Relay:
     ) -> None:
         """A failure is left for the ranks' verdict, since every rank below is waiting for its messages."""
         reads: defaultdict[str, list[Read]] = defaultdict(list)
-        covers = {unit[0]: cover for unit in units if (cover := _cover([self._parts[each] for each in unit]))}
-        sizes = [-(-each.part.volume * each.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for each in covers.values()]
-        room, starts, cuts = rows.memory(sum(sizes)), itertools.accumulate(sizes, initial=0), []
+        covered, start = [], 0
         for unit in units:
-            own = [(part, bits_in(memory[n], 0, part.part.size, part.dtype)) for n in unit for part in [self._parts[n]]]
-            if (cover := covers.get(unit[0])) is None:
-                reads[own[0][0].file] += own
+            first, boxes = self._parts[unit[0]], tuple([self._parts[each].part for each in unit])
+            if (cover := _cover(boxes, first.dtype.itemsize) if len(unit) > 1 else None) is None:
+                reads[first.file] += [
+                    (self._parts[n], bits_in(memory[n], 0, box.size, first.dtype))
+                    for n, box in zip(unit, boxes, strict=True)
+                ]
             else:
-                reads[cover.file].append((cover, values := bits_in(room, next(starts), cover.part.size, cover.dtype)))
-                cuts += [(into, view_of(values, part.part.relative_to(cover.part))) for part, into in own]
+                covered.append((unit, first, cover, start))
+                start += cover.room
+        room = rows.memory(start)
+        for _, first, cover, start in covered:
+            request = Request(first.file, first.address, first.dtype, first.stored, cover.box)
+            reads[first.file].append((request, bits_in(room, start, cover.box.size, first.dtype)))
         reader.read(reads, scratch)
-        for into, cut in cuts:
-            into[...] = cut
+        for unit, first, cover, start in covered:
+            for number, (box, skip) in zip(unit, cover.cuts, strict=True):
+                if skip is None:
+                    values = view_of(bits_in(room, start, cover.box.size, first.dtype), box)
+                    bits_in(memory[number], 0, box.size, first.dtype)[...] = values
+                else:
+                    memory[number][:] = room[start + skip : start + skip + self._sizes[number]]
 
     def _deliver(self, parts: list[int], memory: _Memory, buffered: set[int]) -> None:
         own = [each for each in parts if each < len(self._targets)]
@@ -233,17 +251,42 @@ def _units(shape: Shape, elements: int) -> list[Box]:
     return list(split(whole(shape), row_major_strides(shape), elements))
 
 
-def _cover(parts: list[Request]) -> Request | None:
-    """One read for parts of a unit that overlap or interleave. None if they lie one after another."""
-    if len(parts) == 1:
-        return None
-    boxes = [each.part for each in parts]
+class _Cover(NamedTuple):
+    """One read for several parts of a unit."""
+
+    box: Box
+    room: int
+    cuts: list[tuple[Box, int | None]]  # each part within the box, and its first byte if its bytes are consecutive
+
+
+@functools.lru_cache(1024)
+def _cover(boxes: tuple[Box, ...], itemsize: int) -> _Cover | None:
+    """None if they are large and lie one after another, so that each is best read straight to its place."""
     low = tuple(map(min, *(each.offset for each in boxes)))
     high = map(max, *(map(int.__add__, each.offset, each.size) for each in boxes))
-    cover = Box(low, tuple(map(int.__sub__, high, low)))
-    is_by_rows = all(each.size[1:] == parts[0].stored.size[1:] for each in boxes)
-    is_apart = is_by_rows and sum(each.volume for each in boxes) <= cover.volume
-    return None if is_apart else msgspec.structs.replace(parts[0], part=cover)
+    box = Box(low, tuple(map(int.__sub__, high, low)))
+    row_bytes, size = math.prod(box.size[1:]) * itemsize, box.volume * itemsize
+    cuts = [
+        (inner := each.relative_to(box), sum(inner.offset[:1]) * row_bytes if each.size[1:] == box.size[1:] else None)
+        for each in boxes
+    ]
+    is_apart = all(skip is not None for _, skip in cuts) and sum(each.volume for each in boxes) <= box.volume
+    return None if is_apart and size >= _OWN_MESSAGE_BYTES else _Cover(box, -(-size // _ALIGNMENT) * _ALIGNMENT, cuts)
+
+
+def _in_background(task: Callable[[], None]) -> Future[None]:
+    """Not on a pool, whose thread would keep the process from exiting if a peer had stopped."""
+    outcome: Future[None] = Future()
+
+    def work() -> None:
+        try:
+            task()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, name="ckpt-send", daemon=True).start()
+    return outcome
 
 
 def _as_tensor(memory: memoryview) -> torch.Tensor:
