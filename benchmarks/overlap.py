@@ -1,4 +1,4 @@
-"""How much a background save slows the training steps that it overlaps: distilgpt2 under FSDP2."""
+"""How much an overlapped save slows the training steps that it overlaps: distilgpt2 under FSDP2."""
 
 from statistics import mean
 from typing import Any
@@ -37,7 +37,7 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
         change()
         saved = gpt2.fingerprint(job.tensors())
         with place.fresh() as path:
-            pause = slowest_seconds(lambda: pending.append(sharded_ckpt.save_async(path, state)))
+            pause = slowest_seconds(lambda: pending.append(sharded_ckpt.save_async(path, state, overlap=True)))
             overlapped = [slowest_seconds(job.step)]
             while not all(from_all_ranks(pending[0].done())):
                 overlapped.append(slowest_seconds(job.step))

@@ -230,6 +230,20 @@ def test_the_storage_page_on_disks_and_in_a_bucket(tmp_path, bucket):  # noqa: F
         assert_identical(dict(stored["model"]), expected)
 
 
+@runs("docs/preemption.md", "python")
+def test_the_preemption_page_resumes(tmp_path):
+    (code,) = snippets("docs/preemption.md", "python")
+
+    def job():
+        steps = []
+        for _ in range(2):
+            steps.append([])
+            execute(code, **fresh_state(), train_one_step=lambda: steps[-1].append(1))
+        return list(map(len, steps)), sorted(os.listdir("run"))
+
+    assert ranks.run(2, job, cwds=[tmp_path] * 2) == [([10, 2], ["step-4", "step-8"])] * 2
+
+
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
     """What the shell lines name: one model, trained by a bare loop and by Lightning, and a folder with a config."""
