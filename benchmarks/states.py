@@ -40,7 +40,7 @@ def digest(tensors: Iterable[torch.Tensor]) -> bytes:
 
 
 class State:
-    """DTensors split along `dim`, or replicated. At version n, the bits of every element are those of version 0, plus n."""
+    """DTensors split along `dim`, or replicated. At version n, every element's bits are those of version 0, plus n."""
 
     def __init__(self, shapes: Shapes, dim: int | None) -> None:
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))

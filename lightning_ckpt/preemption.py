@@ -16,7 +16,7 @@ _SIGNAL_FILE = r"signal-step=([0-9]+)\.ckpt"
 _VERSION = r"version_[0-9]+"
 
 
-class TrainerRecovery:
+class FitRecovery:
     """Lives for one call of `fit`. It is made before Lightning chooses the callbacks' folders."""
 
     def __init__(self, trainer: Any) -> None:

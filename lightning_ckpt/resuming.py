@@ -27,7 +27,7 @@ def parse_ckpt_path(stock: Callable[..., Any], connector: Any, state_fn: Any, ck
     module = sys.modules[type(connector).__module__]
     automatic = ckpt_path is None and (module.SLURMEnvironment.detect() or _exception_checkpoints(connector.trainer))
     if is_on(trainer := connector.trainer) and preemption.is_wanted(trainer):
-        trainer.strategy._recovery = preemption.TrainerRecovery(trainer)
+        trainer.strategy._recovery = preemption.FitRecovery(trainer)
         # A second `fit` of one Trainer goes on from its live state, as on stock.
         is_new = trainer.global_step == 0 and not connector._user_managed
         if ckpt_path is None and is_new and trainer.strategy._host.options.auto_resume:

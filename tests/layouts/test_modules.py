@@ -231,16 +231,16 @@ def on_meta(model):
 
 
 def with_subclass(model):
-    from torch.testing._internal.two_tensor import TwoTensor
+    from torch.testing._internal.logging_tensor import LoggingTensor
 
-    model.scale = TwoTensor(model.scale, model.scale.clone())
+    model.scale = LoggingTensor(model.scale)  # it does not say what it is made of
 
 
 def with_lazy_layer(model):
     model.gate = nn.LazyLinear(1)
 
 
-@pytest.mark.parametrize(("spoil", "cause"), [(on_meta, "meta device"), (with_subclass, "TwoTensor")])
+@pytest.mark.parametrize(("spoil", "cause"), [(on_meta, "meta device"), (with_subclass, "LoggingTensor")])
 def test_what_cannot_be_written_in_place_is_refused_up_front(tmp_path, spoil, cause):
     sharded_ckpt.save(tmp_path / "good", {"model": Net(0)})
     spoil(model := Net(1))
