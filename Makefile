@@ -5,17 +5,21 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 COMPAT ?= .venv-compat
 
-.PHONY: demo test test-slow test-matrix test-compat test-oldest test-newest test-install test-gpu soak bench lint
+.PHONY: demo test test-slow test-long test-matrix test-compat test-oldest test-newest test-install test-gpu soak bench lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo/run.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow and not long'
 
 # Launchers, installs, recipes, the demo, and sweeps over many layouts or faults.
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'slow and not long'
+
+# What CI has no time for. Run it before a release.
+test-long: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m long
 
 # On one GPU. It installs and downloads nothing, so PYTHON must have a CUDA build of torch, this package and pytest.
 test-gpu:

@@ -93,7 +93,7 @@ def assert_times_shown(printed, title, rows):
         seconds = {name: figure["seconds"] for name, figure in row.items()}
         ours, limit = seconds[OURS], seconds.get(LIMIT)
         of_torch = [seconds[name] for name in (DCP, DCP_THREADED, BROADCAST) if name in seconds]
-        expected = [spread(ours), *beside(ours, min(of_torch, key=median))]
+        expected = [spread(ours), *beside(ours, min(of_torch, key=median, default=None))]
         if SNAPSHOT in measured:
             expected += beside(ours, seconds.get(SNAPSHOT))
         if LIMIT in measured:
@@ -294,7 +294,7 @@ def test_the_stall(bench):
         assert_shows(lines[name], beside(row[OURS]["seconds"], figure["seconds"]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_interruptions(bench):
     result, printed = bench.measure("preemption", "lightning-ddp")
     assert result[OURS]["steps"] > result["stock"]["steps"] == 0

@@ -35,7 +35,7 @@ LAUNCHERS = {
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_variable_reaches_every_rank(tmp_path, launcher):
     script, command = LAUNCHERS[launcher]
     (tmp_path / "train.py").write_text(script)

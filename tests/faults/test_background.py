@@ -216,7 +216,7 @@ def test_a_save_outlasts_the_process_group(tmp_path):
     sharded_ckpt.verify(tmp_path / "b/ckpt")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_500_saves_leave_memory_threads_files_and_the_store_flat(tmp_path):
     def usage():
         saving.saver.settle()

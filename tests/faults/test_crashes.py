@@ -120,7 +120,7 @@ def test_a_crash_at_any_storage_operation_leaves_the_old_or_the_new(tmp_path, ca
     assert steps.count(OLD) > 5 and steps.count(NEW) > 0
 
 
-@pytest.mark.parametrize("path", ["old", "new"])
+@pytest.mark.parametrize("path", ["old", pytest.param("new", marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_a_crash_at_any_s3_request_leaves_the_old_or_the_new(bucket, path):
     rows = 42_000  # enough for each rank's upload to have two parts

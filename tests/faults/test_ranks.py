@@ -97,7 +97,9 @@ def test_a_rank_that_raises_at_any_meeting_of_the_ranks(tmp_path, action):
     assert the_same(ranks.run(2, job, cwds=nodes(tmp_path, *"ab"))) > 8
 
 
-@pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "is stopped"])
+@pytest.mark.parametrize(
+    "sign", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)], ids=["dies", "is stopped"]
+)
 @pytest.mark.slow
 def test_a_rank_that_dies_or_is_stopped_in_any_phase_is_named_in_time(tmp_path, sign):
     def fault(*_):

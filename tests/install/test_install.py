@@ -73,7 +73,11 @@ def check_uninstalling(environment):
 
 
 @pytest.mark.timeout(3600 if CLEAN else 600)
-@pytest.mark.parametrize(("environment", "with_extras"), [("wheel", True), ("git", CLEAN)], indirect=["environment"])
+@pytest.mark.parametrize(
+    ("environment", "with_extras"),
+    [pytest.param("wheel", True, marks=pytest.mark.long), ("git", CLEAN)],
+    indirect=["environment"],
+)
 @pytest.mark.slow
 def test_installs_runs_and_uninstalls(environment, with_extras):
     check_without_extras(environment)

@@ -97,7 +97,7 @@ def resume_each(folder, chosen):
     return results
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_optimizer_resumes_between_ddp_and_fsdp2(tmp_path, subtests):
     saved, _ = ranks.run(2, save_every_optimizer, tmp_path, timeout=300)
     chosen = [(*pair, name) for pair in (("ddp", "fsdp2"), ("fsdp2", "ddp")) for name in names_under("fsdp2")]

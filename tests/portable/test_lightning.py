@@ -251,7 +251,7 @@ def test_another_seed_branches_a_run_and_the_same_seed_continues_it(tmp_path, po
     assert resumed[0] == uninterrupted and len(set(resumed)) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_exclude_frozen_parameters_is_honoured(tmp_path):
     def job(steps, path):
         strategy, task = strategy_for("zero2"), Task()

@@ -92,7 +92,7 @@ def test_a_sharded_folder_has_the_published_weights_once_and_stock_needs_its_exp
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.slow
+@pytest.mark.long
 def test_stock_resumes_the_export_of_a_zero_run(tmp_path, lora):
     whole = ranks.run(2, train, tmp_path / "ours", "zero2", lora=lora)[0]
     cli("export", tmp_path / "ours/checkpoint-3", tmp_path / "export", "--format", "hf")

@@ -191,4 +191,5 @@ def test_the_recipe_is_signalled_killed_and_loses_a_disk(tmp_path):
     expected, found = losses("calm"), losses("rough", "--interrupt")
     assert {each[1:] for each in found} == {each[1:] for each in expected} and len(expected) == 12
     first_steps = [min(int(step) for attempt, step, _ in found if attempt == each) for each in "012"]
-    assert first_steps[:2] == [1, 4] and first_steps[2] in (7, 8)
+    # A signal is answered at the end of its step or of the next, and a kill may catch the last local save unfinished.
+    assert first_steps[0] == 1 and first_steps[1] in (4, 5) and first_steps[2] in (7, 8)

@@ -123,7 +123,7 @@ def test_takes_over_from_a_stock_run(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1", "zero3"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_validate_test_and_predict_load_by_path_and_by_name(tmp_path, layout):
     def trainer():
         callback = checkpoints_in(tmp_path, monitor="score", save_last=True)

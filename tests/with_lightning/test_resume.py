@@ -127,7 +127,7 @@ def test_resumes_when_only_rank_0_has_the_checkpoint(tmp_path, layout, name):
 
 
 @pytest.mark.parametrize("layout", ["fsdp2", "zero3"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_resumes_from_node_local_disks_in_another_order(tmp_path, layout):
     nodes = [tmp_path / f"node{rank}" for rank in range(3)]
     ranks.run(2, fit_and_save, "run", layout, 2, cwds=nodes[:2])
