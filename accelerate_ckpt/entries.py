@@ -8,6 +8,7 @@ import torch
 from sharded_ckpt.integration.state import GlobalStreams, is_sharded, numbered
 
 RANDOM, STEP, ITERATION, CUSTOM, PACE = "random", "step", "iteration", "custom_", "pace"
+HOOK_FILES = "hook_files"
 
 
 def keyed(name: str, objects: Iterable[Any]) -> dict[str, Any]:

@@ -1,9 +1,18 @@
 """Users' pre-hooks for `save_state` and `load_state`, which may take over a model's saving and loading."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from accelerate_ckpt import entries
-from sharded_ckpt.integration.state import LiveState, as_module, capture_module, numbered
+from sharded_ckpt import CheckpointDamagedError
+from sharded_ckpt.integration.resume import Resume
+from sharded_ckpt.integration.state import LiveState, RankUnion, as_module, capture_module, numbered
 
 
 def capture_after_save_hooks(accelerator: Any, live: LiveState, path: str) -> dict[str, Any]:
@@ -22,6 +31,30 @@ def capture_after_save_hooks(accelerator: Any, live: LiveState, path: str) -> di
     kept = {key_of.get(id(each)) or next(free, f"model_{n}"): each for n, each in enumerate(weights)}
     rest = {key: each for key, each in live.capture().items() if key not in keys}
     return {key: as_module(each) for key, each in kept.items()} | rest
+
+
+def capture_with_hooks_files(accelerator: Any, live: LiveState) -> dict[str, Any]:
+    """For the local tier, which replicates and deletes only what is in the tree."""
+    with tempfile.TemporaryDirectory() as folder:
+        tree = capture_after_save_hooks(accelerator, live, folder)
+        paths = (each for each in Path(folder).rglob("*") if each.is_file())
+        files = {each.relative_to(folder).as_posix(): torch.from_numpy(np.fromfile(each, np.uint8)) for each in paths}
+    return tree | {entries.HOOK_FILES: RankUnion(files)}
+
+
+@contextmanager
+def folder_for_load_hooks(resume: Resume, path: str) -> Iterator[str]:
+    """The checkpoint's own, unless the hooks' files are in its tree."""
+    if entries.HOOK_FILES not in resume.checkpoint.source.entries():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for name, stored in resume.tree[entries.HOOK_FILES].items():
+            if not (file := Path(folder, name)).resolve().is_relative_to(Path(folder).resolve()):
+                raise CheckpointDamagedError(f"{path} is damaged: its file {name!r} is not within it.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            resume.for_hooks({name: stored}, ())[name].numpy().tofile(file)
+        yield folder
 
 
 def run_load_hooks(accelerator: Any, tree: dict[str, Any], path: str, *, renumbered: bool) -> list[str]:

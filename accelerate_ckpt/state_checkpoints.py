@@ -66,24 +66,35 @@ class StateCheckpoints:
         """A point between two optimizer steps."""
 
         def save_locally(host: HostCheckpoints, path: str) -> None:
-            project = accelerator.project_configuration
             with (
                 shadowed(self, host=host),
-                shadowed(project, automatic_checkpoint_naming=False, iteration=project.iteration),
+                shadowed(
+                    accelerator.project_configuration,
+                    automatic_checkpoint_naming=False,
+                    iteration=self._iteration_of_all(accelerator),
+                ),
             ):
                 self.save_state(accelerator, path, is_of_all_ranks=True)
 
         if self.host.options.saves_by_itself:
             self._steps += 1
-            self._recovery_of(accelerator).step(self._steps, accelerator.save_state, save_locally)
+            self._recovery_of(accelerator).step(self._steps, lambda: self._save_on_signal(accelerator), save_locally)
 
     def end_training(self, accelerator: Any) -> None:
         try:
             if self._recovery is not None:
-                self._recovery.finish(accelerator.save_state)
+                self._recovery.finish(lambda: self._save_on_signal(accelerator))
         finally:
             if self._recovery is not None:
                 self._recovery.close()
+
+    def _save_on_signal(self, accelerator: Any) -> None:
+        accelerator.project_configuration.iteration = self._iteration_of_all(accelerator)
+        accelerator.save_state()
+
+    def _iteration_of_all(self, accelerator: Any) -> int:
+        """A script that saves on its main process alone leaves the others' count behind."""
+        return self.host.decide("number the checkpoint", int(accelerator.project_configuration.iteration), max)
 
     def _recovery_of(self, accelerator: Any) -> Recovery:
         self._recovery = self._recovery or Recovery(self.host, _folder_of(accelerator))
@@ -106,11 +117,16 @@ class StateCheckpoints:
         live, folder = LiveState(entries.shared_entries(accelerator) | own), self.host.folder(path)
         delete_stock_files = self.host.files.deleter(folder)
         written_by_hooks: Callable[[], list[str]] = list
-        if accelerator._save_model_state_pre_hook and project.automatic_checkpoint_naming:
-            written_by_hooks = self.host.watch_companions(path, marks=accelerator.is_main_process)
-        elif accelerator._save_model_state_pre_hook and not folder.is_remote:
-            folder.make()
-        tree = hooks.capture_after_save_hooks(accelerator, live, path) | {
+        has_hooks = bool(accelerator._save_model_state_pre_hook)
+        if has_hooks and is_local:
+            tree = hooks.capture_with_hooks_files(accelerator, live)
+        else:
+            if has_hooks and project.automatic_checkpoint_naming:
+                written_by_hooks = self.host.watch_companions(path, marks=accelerator.is_main_process)
+            elif has_hooks and not folder.is_remote:
+                folder.make()
+            tree = hooks.capture_after_save_hooks(accelerator, live, path)
+        tree |= {
             STEP: accelerator.step,
             ITERATION: project.iteration,
             PACE: pace.capture(accelerator, self.training),

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from accelerate_ckpt import entries, hooks, loader_entries
-from accelerate_ckpt.entries import CUSTOM, ITERATION, PACE, RANDOM, STEP
+from accelerate_ckpt.entries import CUSTOM, HOOK_FILES, ITERATION, PACE, RANDOM, STEP
 from accelerate_ckpt.loaders import Training
 from accelerate_ckpt.pace import Pace
 from sharded_ckpt import CheckpointMismatchError, CheckpointNotFoundError
@@ -28,7 +28,10 @@ class StateLoad:
         customs = [key for key in self._state if key.startswith(CUSTOM)]
         others = [key for key in self._state if key not in customs]
         self.resume = Resume(
-            path, host.given, [*others, *loader_entries.keys_of(accelerator), STEP, ITERATION, PACE], trusted=customs
+            path,
+            host.given,
+            [*others, *loader_entries.keys_of(accelerator), STEP, ITERATION, PACE, HOOK_FILES],
+            trusted=customs,
         )
         self._tree = with_aliases(self.resume.tree, self._state)
         if not is_random_state(self._tree.get(RANDOM)):
@@ -55,10 +58,10 @@ class StateLoad:
             # Scripts often register the scheduler as well, which stores it twice.
             keys = [key for key, each in self._state.items() if each is prepared or each is prepared.scheduler]
             tree |= {key: pace.rescaled(index, tree[key]) for key in keys if key in tree}
-        taken_over = hooks.run_load_hooks(accelerator, tree, self._path, renumbered=ITERATION not in tree)
-        taken_over += self._load_what_hooks_wrote(
-            [key for key in entries.keyed("model", accelerator._models) if key not in taken_over], strict=strict
-        )
+        with hooks.folder_for_load_hooks(self.resume, self._path) as folder:
+            taken_over = hooks.run_load_hooks(accelerator, tree, folder, renumbered=ITERATION not in tree)
+            models = [key for key in entries.keyed("model", accelerator._models) if key not in taken_over]
+            taken_over += self._load_what_hooks_wrote(folder, models, strict=strict)
         wanted = {key: each for key, each in self._state.items() if key in tree or not key.startswith(_OPTIONAL)}
         self.resume.restore(LiveState(wanted), tree, strict=strict, left_out=taken_over)
         if self._from_accelerate:
@@ -68,13 +71,13 @@ class StateLoad:
         training.uses_accumulate |= saved.get("uses_accumulate", False)
         self.notes = pace.notes
 
-    def _load_what_hooks_wrote(self, models: list[str], *, strict: bool) -> list[str]:
+    def _load_what_hooks_wrote(self, folder: str, models: list[str], *, strict: bool) -> list[str]:
         """A hook that takes over a model's saving may write the file that stock would load. Returns those models."""
         loaded = []
         for index, key in enumerate(models if self._from_accelerate else ()):
             for pattern in () if key in self.resume.checkpoint.source.entries() else (SAFETENSORS_MODEL, PICKLED_MODEL):
                 with suppress(CheckpointNotFoundError):
-                    file = Resume(f"{self._path}/{pattern.format(numbered('', index))}", self._host.given, ["model"])
+                    file = Resume(f"{folder}/{pattern.format(numbered('', index))}", self._host.given, ["model"])
                     file.restore(LiveState({"model": self._state[key]}), file.tree, strict=strict)
                     file.finish()
                     loaded.append(key)

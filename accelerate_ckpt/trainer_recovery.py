@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from accelerate_ckpt.errors import BadRequestError
-from accelerate_ckpt.trainer_folder import NAME
+from accelerate_ckpt.trainer_folder import NAME, overrides
 from accelerate_ckpt.trainer_saves import TrainerSaves
 from sharded_ckpt.integration.checkpoints import HostCheckpoints
 from sharded_ckpt.integration.patching import preceded, shadowed
 from sharded_ckpt.integration.recovery import Recovery
+
+_LOADERS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state", "_load_scaler")
 
 
 class TrainerRecovery:
@@ -19,6 +21,11 @@ class TrainerRecovery:
         if trainer.args.save_only_model:
             raise BadRequestError(
                 "auto_resume, save_on_signal and local_dir need the optimizer. Unset save_only_model."
+            )
+        if host.options.local_dir and (own := [each for each in _LOADERS if overrides(trainer, each)]):
+            raise BadRequestError(
+                f"{type(trainer).__name__} has its own {own[0]}, and a checkpoint in local_dir would lack the files "
+                "that it reads. Leave local_dir out, and lower save_steps."
             )
         self._trainer, self._host, self._saves, self._trial = trainer, host, saves, trial
         self._recovery = Recovery(host, trainer._get_output_dir(trial=trial))

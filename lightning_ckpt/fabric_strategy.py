@@ -1,6 +1,7 @@
 """The checkpoint methods of a Fabric strategy."""
 
 import copy
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -11,19 +12,28 @@ from torch.optim import Optimizer
 
 from lightning_ckpt.plugin import ShardedCheckpointIO
 from lightning_ckpt.shared_strategy import Checkpointing, is_on_the_web, is_too_large_to_copy
-from sharded_ckpt import Checkpointer
-from sharded_ckpt.integration.checkpoints import PathLike, Status, warn
+from sharded_ckpt import Checkpointer, CheckpointError
+from sharded_ckpt.integration.checkpoints import PathLike, Status, as_text, warn
 from sharded_ckpt.integration.state import LiveState, contains, is_live, is_sharded, walk, with_aliases
 from sharded_ckpt.integration.stock import StockFiles, plainly_named, respelled, stock_optimizers, with_stock_optimizers
 
+_NAME_OF_A_CHECKPOINT = r".*\.(ckpt|pth?)|(step|iter|epoch|checkpoint|ckpt)[-_=]?[0-9]+"
 _THE_LINE = "lightning_ckpt.step(fabric, folder, step, state)"
 
 
 class FabricCheckpointing(Checkpointing):
     _checkpointer: Checkpointer | None = None
+    _run_folder = ""
 
     def _checkpointer_for(self, folder: PathLike) -> Checkpointer:
-        self._checkpointer = self._checkpointer or Checkpointer(folder, **self._host.given)
+        if self._checkpointer is None:
+            self._checkpointer, self._run_folder = Checkpointer(folder, **self._host.given), as_text(folder)
+        elif os.path.abspath(as_text(folder)) != os.path.abspath(self._run_folder):
+            raise CheckpointError(
+                f"{self._run_folder} was taken as the run's folder, so a restart would not find what is saved in "
+                f"{as_text(folder)}. Give fabric.load and lightning_ckpt.step one folder, or load a checkpoint "
+                "that exists."
+            )
         return self._checkpointer
 
     def setup_module_and_optimizers(self, *args: Any, **kwargs: Any) -> Any:
@@ -123,14 +133,14 @@ class FabricCheckpointing(Checkpointing):
         return rest
 
     def _is_a_runs_folder(self, path: PathLike) -> bool:
-        """A path that names a checkpoint wins. One that looks like a file's must exist, as on stock."""
+        """A path that names a checkpoint wins. One that looks like a checkpoint's must exist, as on stock."""
         place = self._host.folder(path)
         listed = self._host.catalogue(place.parent().path, re.escape(place.name))
         is_empty = self._host.decide(f"search {path}", not place.files(), all)
         is_checkpoint = any(
             each.state is not Status.NONE and not (is_empty and each.state is Status.UNFINISHED) for each in listed
         )
-        return not is_checkpoint and not place.name.endswith((".ckpt", ".pt", ".pth"))
+        return not is_checkpoint and not re.fullmatch(_NAME_OF_A_CHECKPOINT, place.name)
 
 
 def step(fabric: Any, folder: PathLike, step: int, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Loggers' `log_model`. Stock silently skips a checkpoint that is a folder; here the folder is uploaded."""
+"""Loggers' versions, and their `log_model`. Stock silently skips a checkpoint that is a folder; here it is uploaded."""
 
 import os
 from collections.abc import Callable
@@ -47,3 +47,15 @@ def log_to_mlflow(stock: Callable[..., None], logger: Any, callback: Any) -> Non
 
     with shadowed(client, log_artifact=log):
         stock(logger, callback)
+
+
+def note_version(stock: Callable[..., None], logger: Any, *args: Any, **kwargs: Any) -> None:
+    """The first use of a logger fills its version in, and nothing then shows who chose it."""
+    stock(logger, *args, **kwargs)
+    logger._numbers_its_versions = logger._version is None
+
+
+def has_a_version_for_each_launch(logger: Any) -> bool:
+    version = getattr(logger, "_version", None)
+    is_the_jobs_id = str(version) == os.environ.get("SLURM_JOB_ID")  # as the default logger's is under SLURM
+    return is_the_jobs_id or getattr(logger, "_numbers_its_versions", version is None)

@@ -4,12 +4,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lightning_ckpt import batch_size
+from lightning_ckpt import batch_size, signals
 from lightning_ckpt.fit_progress import PROGRESS
 from lightning_ckpt.fit_resume import FitResume
 from lightning_ckpt.resuming import path_to_resume_from
 from lightning_ckpt.train_loaders import TrainLoaders
 from lightning_ckpt.trainer_strategy import is_on
+from sharded_ckpt.integration.checkpoints import saver
 from sharded_ckpt.integration.state import GlobalStreams
 
 
@@ -70,7 +71,17 @@ def validates_now(stock: Callable[..., bool], loop: Any, *args: Any, **kwargs: A
     return is_due
 
 
+def start_validation(stock: Callable[[Any], None], loop: Any) -> None:
+    saver.wait_until_copied()  # its hooks may swap weights
+    if is_on(trainer := loop.trainer) and trainer.validating and trainer.strategy._safe_points is not None:
+        trainer.strategy._safe_points.start_validation(lambda: stock(loop))
+    else:
+        stock(loop)
+
+
 def end_epoch(stock: Callable[[Any], None], fit_loop: Any) -> None:
+    if is_on(fit_loop.trainer):
+        signals.share(fit_loop.trainer)  # there may be no next batch
     if (resume := _resume_of(fit_loop)) is None:
         stock(fit_loop)
     else:

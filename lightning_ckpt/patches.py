@@ -39,13 +39,16 @@ TRAINER = PatchTable(
             Patch("_TrainingEpochLoop.reset", "self", "loops.reset_counts"),
             Patch("_TrainingEpochLoop.on_run_start", "self data_fetcher", "loops.start_epoch"),
             Patch("_TrainingEpochLoop._should_check_val_fx", "self data_fetcher", "loops.validates_now"),
+            Patch("_TrainingEpochLoop._broadcast_sigterm_tensor", "self", "signals.before_a_batch"),
         ],
+        "loops.evaluation_loop": [Patch("_EvaluationLoop.on_run_start", "self", "loops.start_validation")],
         "utilities.combined_loader": [
             Patch("CombinedLoader.__iter__", "self", "train_loaders.start"),
             Patch("CombinedLoader.__next__", "self", "train_loaders.fetch"),
         ],
         "trainer.connectors.signal_connector": [
-            Patch("_SignalConnector._slurm_sigusr_handler_fn", "self", "requeue.on_signal")
+            Patch("_SignalConnector._slurm_sigusr_handler_fn", "self", "signals.on_requeue_signal"),
+            Patch("_SignalConnector._sigterm_notifier_fn", "self signum", "signals.on_sigterm"),
         ],
         "callbacks.model_checkpoint": [
             Patch("ModelCheckpoint._save_checkpoint", "self trainer filepath", "rotation.save"),
@@ -82,6 +85,8 @@ FABRIC = PatchTable(
             Patch("Fabric.save", "self path state", "shared_strategy.save_with_ours"),
             Patch("Fabric.setup_dataloaders", "self", "train_loaders.track_fabrics"),
         ],
+        "loggers.csv_logs": [Patch("CSVLogger.__init__", "self", "loggers.note_version")],
+        "loggers.tensorboard": [Patch("TensorBoardLogger.__init__", "self", "loggers.note_version")],
         "connector": [
             Patch("_Connector._check_config_and_set_final_flags", "self strategy", "switching.check_config"),
             Patch("_Connector._lazy_init_strategy", "self", "switching.init_strategy"),

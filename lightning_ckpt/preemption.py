@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from lightning_ckpt.loggers import has_a_version_for_each_launch
 from lightning_ckpt.trainer_strategy import REQUEUE_FILE, is_on
 from sharded_ckpt import CheckpointError
 from sharded_ckpt.integration.checkpoints import REPLACEMENT_SUFFIX, HostCheckpoints, Listed, Status
@@ -20,12 +21,12 @@ class FitRecovery:
     """Lives for one call of `fit`. It is made before Lightning chooses the callbacks' folders."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self.is_training = trainer, False
-        self._has_new_folder = not any(
-            getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks
-        ) and bool(trainer.loggers)
-        # A logger that numbers its versions by itself gives each launch of one command the next.
-        self._has_new_folder &= getattr(trainer.logger, "_version", None) is None or "SLURM_JOB_ID" in os.environ
+        self._trainer = trainer
+        follows_logger = not any(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)
+        self._has_new_folder = (
+            follows_logger and bool(trainer.loggers) and has_a_version_for_each_launch(trainer.logger)
+        )
+        self.is_training = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A hook may copy the trainer. The copy takes no part in this run."""
@@ -63,11 +64,9 @@ class FitRecovery:
         return None if newest is None else newest.path
 
     def at_batch_end(self) -> None:
-        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        # Gradients are not saved, so the middle of an accumulation is no place for it.
-        if self.is_training and not trainer.sanity_checking and not trainer.fit_loop._should_accumulate():
-            position = loop.batch_progress.total.processed, loop.val_loop.batch_progress.total.processed
-            self.recovery.step(trainer.global_step, self.save, self._save_locally, position)
+        points = self._trainer.strategy._safe_points
+        if self.is_training and points is not None and points.is_here():
+            self.recovery.step(self._trainer.global_step, self.save, self._save_locally, points.position)
 
     def save(self) -> None:
         name = f"signal-step={self._trainer.global_step}.ckpt"

@@ -13,6 +13,7 @@ from torch import nn
 from lightning_ckpt import fit_progress
 from lightning_ckpt.fit_resume import FitResume
 from lightning_ckpt.hooks_view import ViewOfAResume, ViewOfASave
+from lightning_ckpt.safe_points import SafePoints
 from lightning_ckpt.shared_strategy import PATIENCE_SECONDS, Checkpointing, is_on_the_web, is_too_large_to_copy
 from lightning_ckpt.train_loaders import loaders_of
 from lightning_ckpt.unfreezing import FrozenParts
@@ -47,7 +48,10 @@ class TrainerCheckpointing(Checkpointing):
     _weights_only: bool | None = None
     _exception_was_handled = False
     _save_point: SavePoint | None = None
+    _safe_points: SafePoints | None = None  # if a signal or a timer may ask for a save
     _recovery: Any = None
+    _has_sigterm = False  # which the other ranks may not know of yet
+    _requeued_at = float("-inf")
     _requeue: Callable[[], None] | None = None  # set from SLURM's signal until its save
     _frozen_parts: FrozenParts | None = None  # outlives `fit`, for a save after it
     _takes_batches_itself = False  # `training_step` is given the iterator
@@ -64,6 +68,7 @@ class TrainerCheckpointing(Checkpointing):
 
     def _start_run(self, path: Any, weights_only: bool | None) -> None:
         self._resumes_from, self._weights_only, self._exception_was_handled = path, weights_only, False
+        self._has_sigterm = False
 
     @property
     def _handling_exception(self) -> bool:
@@ -270,7 +275,9 @@ class TrainerCheckpointing(Checkpointing):
 
     def on_train_start(self) -> None:
         super().on_train_start()  # type: ignore[misc]
-        if will_requeue(trainer := self.lightning_module.trainer):
+        if will_requeue(trainer := self.lightning_module.trainer) or self._host.options.saves_by_itself:
+            self._safe_points = SafePoints(trainer)
+        if will_requeue(trainer):
             self._save_point = SavePoint(self._host.given)
         if trainer.checkpoint_callbacks:
             self._require_supported(self.model, self.optimizers)
@@ -281,6 +288,11 @@ class TrainerCheckpointing(Checkpointing):
         else:  # if there is one, a Tuner's callback has begun a fit of its own
             self._leave_the_loops_to_stock()
 
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> Any:
+        if self._safe_points is not None:
+            self._safe_points.start_batch()
+        return super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
+
     def on_train_end(self) -> None:
         super().on_train_end()  # type: ignore[misc]
         if self._frozen_parts is not None:
@@ -288,11 +300,14 @@ class TrainerCheckpointing(Checkpointing):
         requeue = self._requeue  # of a signal that came too late for the last batch
         if self._save_point is not None and self._host.decide("requeue the job", requeue is not None, all) and requeue:
             requeue()
+        self.lightning_module.trainer._signal_connector.received_sigterm |= self._has_sigterm
 
     def teardown(self) -> None:
         if self._fit_resume is not None:
             self._fit_resume.close()
-        self._stock_view = ViewOfAResume(str)
+        if self._safe_points is not None:
+            self._safe_points.close()
+        self._stock_view, self._safe_points = ViewOfAResume(str), None
         self._resume = self._live = self._view = self._fit_resume = self._save_point = self._requeue = None
         try:
             if not getattr(getattr(self.lightning_module, "_trainer", None), "interrupted", False):

@@ -1,8 +1,11 @@
 """A bare loop's checkpoints: when to save, how many to keep, and which to resume. docs/preemption.md describes it."""
 
 import functools
+import re
 from collections.abc import MutableMapping
 from typing import Any, Self
+
+import torch
 
 from sharded_ckpt import api
 from sharded_ckpt.adapters.live_state import LiveState
@@ -21,7 +24,7 @@ from sharded_ckpt.reporting import warn
 from sharded_ckpt.runs.catalogue import Listed
 from sharded_ckpt.runs.host_files import HostFiles
 from sharded_ckpt.runs.latest import latest_of_any_tool
-from sharded_ckpt.runs.tier import Drain
+from sharded_ckpt.runs.tier import RUN_ID, Drain
 from sharded_ckpt.saving.saver import saver
 from sharded_ckpt.storage.paths import PathLike, as_text
 
@@ -51,6 +54,7 @@ class Checkpointer:
         self._recovery = Recovery(host, self._folder, interval)
         self._drain = Drain(host.given) if parsed.local_dir and not parsed.portable else None
         self._last: tuple[int, State] | None = None
+        self._versions: list[int] = []  # of the last step's state
         self._durable_step: int | None = None
         self._undrained: tuple[int, str] | None = None  # the newest local checkpoint
 
@@ -70,7 +74,7 @@ class Checkpointer:
 
     def resume(self, state: State) -> LoadReport | None:
         """Load the newest whole checkpoint of any tier. None if the run starts afresh."""
-        if (found := self._newest()) is None:
+        if (found := self._newest(state)) is None:
             for each in LiveState(state).objects.values():
                 if is_loader(each) and not keeps_its_own_place(each):
                     track(each)  # so that its place is known whenever the first save comes
@@ -78,29 +82,43 @@ class Checkpointer:
         assert found.opened is not None
         streams = {_STREAMS: GlobalStreams()} if _STREAMS in found.opened.source.entries() else {}
         loaded = {**state, **streams, **state}
-        report = api.load(found.path, loaded, **self._given_to_the_engine(self._host))
+        report = api.load(found.path, loaded, **self._given_to_the_engine(self._host.with_options(replicas=1)))
         state.update({key: loaded[key] for key in state})
+        if self._recovery.is_local(found) and found.number is not None:
+            # It may have lost a replica, and only the ranks that wrote a checkpoint can drain it.
+            self._last, self._versions = (found.number, state), _versions_in(state)
+            self._save_locally(found.number)
         return report
 
-    def _newest(self) -> Listed | None:
-        return self._recovery.newest(saver.run(f"search {self._folder}", self._host.given, self._newest_durable))
+    def _newest(self, state: State) -> Listed | None:
+        def is_of_this_loop(listed: Listed) -> bool:
+            """Other things may have been saved in the folder, such as the best weights."""
+            stored = () if listed.opened is None else listed.opened.source.entries()
+            return re.fullmatch(_NAME, listed.name) is not None or all(key in stored for key in state)
+
+        durable = saver.run(f"search {self._folder}", self._host.given, self._newest_durable)
+        if not any(each.is_whole and not is_of_this_loop(each) for each in durable):
+            return self._recovery.newest(durable)
+        others = self._host.catalogue(self._folder, f"(?!{re.escape(RUN_ID)}).*")
+        return self._recovery.newest(others, is_of_this_loop) or durable[0]
 
     def step(self, step: int, state: State) -> bool:
         """Call after each optimizer step, with the number of steps done. Returns whether it saved."""
         if type(state.get("step")) is int:
             state["step"] = step
         self._last, reasons = (step, state), self._recovery.due(step)
+        self._versions = _versions_in(state)
         if has_signal(reasons) or DURABLE in reasons:
             self._save_durably(at_once=has_signal(reasons))
         elif LOCAL in reasons:
-            self._recovery.save_locally(step, self._save, lambda path: setattr(self, "_undrained", (step, path)))
+            self._save_locally(step)
         self._recovery.served(reasons)
         return bool(reasons)
 
     def close(self) -> None:
         """Wait for what is being saved, and make the newest local checkpoint durable."""
         try:
-            self._recovery.finish(functools.partial(self._save_durably, at_once=True))
+            self._recovery.finish(self._save_the_last_step)
             self._wait()
             if self._drain is not None and self._undrained is not None:
                 self._start_drain(*self._undrained)
@@ -117,6 +135,13 @@ class Checkpointer:
                 raise
             return [Listed("", self._folder, Status.DAMAGED, flaw=str(error))]  # a local one may still be whole
 
+    def _save_the_last_step(self) -> None:
+        is_changed = self._last is not None and _versions_in(self._last[1]) != self._versions
+        if self._host.decide("finish training", is_changed, any):
+            warn("A signal came after the last step, which is not saved, because its weights have changed since.")
+        else:
+            self._save_durably(at_once=True)
+
     def _save_durably(self, *, at_once: bool) -> None:
         if self._last is not None and (step := self._last[0]) != self._durable_step:
             self._durable_step = step
@@ -131,6 +156,9 @@ class Checkpointer:
                     self._host.rotate(self._folder, _NAME, self._keep, [name])
         if at_once:
             self._wait()
+
+    def _save_locally(self, step: int) -> None:
+        self._recovery.save_locally(step, self._save, lambda path: setattr(self, "_undrained", (step, path)))
 
     def _save(self, host: HostCheckpoints, path: str) -> None:
         assert self._last is not None
@@ -154,3 +182,11 @@ class Checkpointer:
     @staticmethod
     def _given_to_the_engine(host: HostCheckpoints) -> dict[str, Any]:
         return {name: each for name, each in host.given.items() if name not in _OF_THE_LOOP}
+
+
+def _versions_in(state: State) -> list[int]:
+    """Cheap enough for every step. They rise when other weights are loaded, as the best are for a last evaluation."""
+    modules = (each for each in state.values() if isinstance(each, torch.nn.Module))
+    firsts = (next((each for each in module.parameters() if each.requires_grad), None) for module in modules)
+    tensors = (each for each in (*state.values(), *firsts) if isinstance(each, torch.Tensor))
+    return [each._version for each in tensors if not each.is_inference()]

@@ -73,7 +73,9 @@ class GlobalStreams(_Streams):
                     )
                     generators[f"{kind}:{index}"] = _of_torch(get, set_state, lambda seed: None)
                 # Last, so that a rank's own stream follows it to whichever device is its current one now.
-                generators[kind] = _of_torch(device.get_rng_state, device.set_rng_state, device.manual_seed)
+                generators[kind] = _of_torch(
+                    device.get_rng_state, device.set_rng_state, lambda seed: device.manual_seed(seed)
+                )
         return generators
 
 

@@ -21,6 +21,7 @@ from sharded_ckpt.reporting import show_log, warn
 from sharded_ckpt.runs.catalogue import HostNaming, Listed, examine, is_ours, non_finite_in, scan
 from sharded_ckpt.runs.host_files import HostFiles
 from sharded_ckpt.runs.latest import first_whole
+from sharded_ckpt.runs.loader_workers import shield_loader_workers
 from sharded_ckpt.runs.probes import require_links, require_writable
 from sharded_ckpt.runs.removal import remove_checkpoint, remove_supplements
 from sharded_ckpt.runs.retention import last_sound, to_delete
@@ -67,7 +68,8 @@ class HostCheckpoints:
     trusted: str = ""  # starts the keys of the entries that the host unpickles with no allowlist
 
     def __post_init__(self) -> None:
-        parse_options(self.given)
+        if self.options.save_on_signal:
+            shield_loader_workers()  # this early, since a host may start them long before its first step
 
     @property
     def options(self) -> Options:

@@ -68,6 +68,9 @@ class Recovery:
 
         return saver.run(f"search {self.folder}", self.host.given, choose)
 
+    def is_local(self, listed: Listed) -> bool:
+        return bool(self._local) and listed.path.startswith(f"{self._local}/")
+
     def start(self) -> None:
         """From here on, signals wait for the next call of `due`."""
         options = self.host.options

@@ -11,16 +11,27 @@ from sharded_ckpt.adapters.tensors import identity, is_dense, is_sharded
 from sharded_ckpt.loading.aliases import numbered, with_aliases
 from sharded_ckpt.loading.positional import optimizer_by_name
 from sharded_ckpt.memory import tensor_of
+from sharded_ckpt.state.fingerprints import sample_of
 from sharded_ckpt.state.lazy import LazyTensor, without_lazy
 from sharded_ckpt.state.stored import StoredTensor
 from sharded_ckpt.state.subclasses import is_quantised
-from sharded_ckpt.state.tree import as_module, contains, is_module, is_optimizer, is_random_state, map_leaves, walk
+from sharded_ckpt.state.tree import (
+    RankUnion,
+    as_module,
+    contains,
+    is_module,
+    is_optimizer,
+    is_random_state,
+    map_leaves,
+    walk,
+)
 
 __all__ = [
     "GlobalStreams",
     "LazyTensor",
     "LiveState",
     "Model",
+    "RankUnion",
     "Restore",
     "StoredTensor",
     "access_to",
@@ -41,6 +52,7 @@ __all__ = [
     "optimizer_by_name",
     "packed",
     "require_supported",
+    "sample_of",
     "tensor_of",
     "unwrap",
     "walk",

@@ -34,13 +34,17 @@ def open_tier(team: Team, options: Options, durable: str) -> tuple[str, int]:
     Its name has an ID that is kept in the durable folder, so a run that starts over at the same path has a new one.
     """
     folder = open_folder(team.from_rank(0, durable), options.storage_options)
-    looks = team.first_on_disk(folder.identity() or folder.path)
+    with suppress(OSError):  # perhaps only rank 0 saves there
+        folder.make()
+    team.barrier()
+    looks = team.first_on_disk(folder.identity())
     own = (folder.read(RUN_ID, 64) or b"").decode(errors="replace").strip() if looks else ""
     run = team.decide(own, lambda each: next(filter(re.compile("[0-9a-f]{16}").fullmatch, each), secrets.token_hex(8)))
-    if team.rank == 0 and own != run:
-        folder.make()
-        folder.delete(RUN_ID)
-        write_file(folder, small_file(RUN_ID, f"{run}\n".encode()), 0, team.advance)
+    if own != run and (looks or team.rank == 0):  # on every disk, since rank 0's may be the one that is lost
+        with suppress(*[OSError] * bool(team.rank)):
+            folder.make()
+            folder.delete(RUN_ID)
+            write_file(folder, small_file(RUN_ID, f"{run}\n".encode()), 0, team.advance)
     place = folder.path if folder.is_remote else os.path.realpath(folder.path)
     runs = team.from_rank(0, f"{options.local_dir}/sharded-ckpt-{xxhash.xxh3_64_hexdigest(os.fsencode(place))}")
     claim = Commit(team, local := open_folder(f"{runs}/{run}", {}), new_save_id())

@@ -132,7 +132,7 @@ class Triggers:
                 os._exit(128 + number)
             return
         if number == signal.SIGTERM and hasattr(signal, "SIGCHLD"):
-            # Schedulers signal a loader's workers too, and torch would raise in mid-step when they die.
+            # A loader's workers that could not be shielded die too, and torch would then raise in mid-step.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._reasons.add(signal.Signals(number).name)
         self._wake.put(True)

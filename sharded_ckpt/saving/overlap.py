@@ -82,6 +82,15 @@ class LateTensors:
     def _extents(self) -> set[tuple[int, int]]:
         return {(each.data_ptr(), each.nbytes) for each in self._views}
 
+    def may_share_memory_with(self, tensor: torch.Tensor) -> bool:
+        if type(tensor) is not torch.Tensor:
+            return True  # a Parameter, or a class that hides where its values lie
+        return torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata in self._storages
+
+    @functools.cached_property
+    def _storages(self) -> set[int]:
+        return {each.untyped_storage()._cdata for each in self._views}
+
     def changed(self) -> list[KeyPath]:
         rows = np.flatnonzero((self._marks.look() != self._before).any(1)).tolist()
         return list({self._paths[each]: None for each in rows})
@@ -197,26 +206,37 @@ class Overlapping:
         return args[:1], kwargs | {"closure": then_wait}
 
     def _guard_other_writers(self) -> None:
-        """A write through `.data` raises no version, and an embedding with `max_norm` writes in its forward pass."""
+        """A write through `.data` or NumPy raises no version. The other two are common, and need not fail a save."""
+
+        def wait_if_late(tensor: torch.Tensor) -> None:
+            is_ours = str(sys._getframe(2).f_globals.get("__name__")).startswith(_LIBRARIES)
+            if not is_ours and any(each.may_share_memory_with(tensor) for each in self._copying[:]):
+                self.wait()
 
         def data(tensor: torch.Tensor) -> Any:
-            if not str(sys._getframe(1).f_globals.get("__name__")).startswith(_LIBRARIES):
-                self.wait()
+            wait_if_late(tensor)
             return _DATA.__get__(tensor)
 
-        dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-        for kind in filter(None, (torch.nn.Parameter, dtensor)):
-            kind.data = property(data, _DATA.__set__)
-            self._undo.append(functools.partial(delattr, kind, "data"))
-        functions, name = vars(torch.nn.functional), "_no_grad_embedding_renorm_"
-        renorm = functions[name]
+        def numpy(tensor: torch.Tensor, **kwargs: Any) -> Any:
+            wait_if_late(tensor)
+            return torch._C.TensorBase.numpy(tensor, **kwargs)
 
-        def waiting_renorm(*args: Any) -> Any:
+        for name, guarded in {"data": property(data, _DATA.__set__), "numpy": numpy}.items():
+            setattr(torch.Tensor, name, guarded)
+            self._undo.append(functools.partial(delattr, torch.Tensor, name))
+        self._wait_before(torch.nn.Module, "load_state_dict")
+        self._wait_before(torch.nn.functional, "_no_grad_embedding_renorm_")  # the forward pass, with `max_norm`
+
+    def _wait_before(self, owner: Any, name: str) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def waiting(*args: Any, **kwargs: Any) -> Any:
             self.wait()
-            return renorm(*args)
+            return original(*args, **kwargs)
 
-        functions[name] = waiting_renorm
-        self._undo.append(functools.partial(functions.__setitem__, name, renorm))
+        setattr(owner, name, waiting)
+        self._undo.append(functools.partial(setattr, owner, name, original))
 
 
 def _trained_paths(tree: Any) -> Iterator[KeyPath]:

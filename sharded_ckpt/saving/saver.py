@@ -112,6 +112,10 @@ class Saver:
         self.wait_until_idle()
         return _first_error(self._take_unsettled())
 
+    def wait_until_copied(self) -> None:
+        """After this, an overlapped save no longer reads the live state."""
+        self._overlap.wait()
+
     def wait_until_idle(self) -> None:
         self._worker.wait_until_idle()
 

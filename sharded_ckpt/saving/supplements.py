@@ -28,6 +28,7 @@ from sharded_ckpt.planning.boxes import KeyPath
 from sharded_ckpt.ranks.channel import channel_of
 from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.saver import saver
+from sharded_ckpt.state.fingerprints import sample_of
 from sharded_ckpt.state.subclasses import plain_parts
 from sharded_ckpt.state.tree import UnclaimedState, map_tree, walk
 from sharded_ckpt.storage.base import Folder
@@ -74,10 +75,7 @@ class LoneSaver:
         saver.after_commit(lambda: _prune(folder, rank, stamp, replaced))
 
     def _stamp(self, path: str, trained: Iterator[torch.Tensor], timeout: float) -> str:
-        sample = b"".join(
-            bytes(chunk) for tensor in trained for chunk in _chunks(plain_parts(tensor.detach())[0].flatten()[:256])
-        )
-        point = xxhash.xxh3_128_digest(sample), path
+        point = sample_of(trained), path
         # Saves are counted only while training stands still, so ranks that skipped some fall back into step.
         self._saves = Counter({key: count for key, count in self._saves.items() if key[0] == point[0]})
         self._saves[point] += 1

@@ -8,8 +8,10 @@ import xxhash
 
 from sharded_ckpt.memory import INTEGER_OF_SIZE, ScratchBuffer, bytes_of, host_chunks, is_raw
 from sharded_ckpt.planning.boxes import row_major_strides, split, whole
+from sharded_ckpt.state.subclasses import plain_parts
 
 _OWN_FINGERPRINT_BYTES = 8
+_SAMPLED_ELEMENTS = 256
 _CHUNK_BYTES = 4 * 2**20
 _SUMMED_ELEMENTS, _MIN_SUMMED_BYTES = 256, 2**16
 
@@ -52,3 +54,13 @@ def count_non_finite(tensors: Iterable[torch.Tensor]) -> int:
         for box in split(whole(each.shape), row_major_strides(each.shape), _CHUNK_BYTES)
     )
     return sum(each.numel() - int(each.isfinite().count_nonzero()) for each in parts)
+
+
+def sample_of(tensors: Iterable[torch.Tensor]) -> bytes:
+    """A hash of the first values that this rank holds of each, which is enough to show that weights have changed."""
+    digest, scratch = xxhash.xxh3_128(), ScratchBuffer()
+    for tensor in tensors:
+        own = plain_parts(getattr(tensor, "ds_tensor", tensor).detach())[0].flatten()[:_SAMPLED_ELEMENTS]
+        for chunk in host_chunks(own, scratch, _CHUNK_BYTES) if own.numel() and not own.is_meta else ():
+            digest.update(chunk)
+    return digest.digest()

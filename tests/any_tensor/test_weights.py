@@ -180,3 +180,12 @@ def test_a_tensor_that_states_its_boxes_reshards(tmp_path):
     ranks.run(2, job, sharded_ckpt.save, whole)
     ranks.run(3, job, sharded_ckpt.load, whole * 0)
     assert_identical(sharded_ckpt.read(tmp_path)["table"], whole)
+
+
+def test_a_class_that_cannot_encode_is_refused_before_anything_changes(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    sharded_ckpt.save(tmp_path, {"model": torch.nn.Sequential(torch.nn.Linear(32, 32))})
+    quantize_(model := torch.nn.Sequential(torch.nn.Linear(32, 32)), Int8WeightOnlyConfig())
+    message = ranks.error_of(sharded_ckpt.load, tmp_path, {"model": model})
+    assert "quantise it afterwards" in message and "Nothing was changed" in message

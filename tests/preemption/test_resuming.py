@@ -9,7 +9,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.fabric import Fabric
 
+import accelerate_ckpt
+import lightning_ckpt
 import sharded_ckpt
 from sharded_ckpt.saving.saver import saver
 from sharded_ckpt.storage.local import LocalFolder
@@ -99,6 +102,87 @@ def test_another_runs_local_files_are_never_loaded(tmp_path, monkeypatch):
     assert count_to(tmp_path / "a", 2) == 0
     assert sorted(each.name for each in tmp_path.glob("fast/*/*/*")) == ["step-2", "step-3"]
     assert sharded_ckpt.read(tmp_path / "a" / "step-2")["step"] == 2
+
+
+def killed_after(steps, folder, **options):
+    """Leaves only local checkpoints."""
+    with pytest.raises(CrashError), sharded_ckpt.Checkpointer(folder, **options) as checkpoints:
+        checkpoints.resume(state := {"weights": torch.zeros(4), "step": 0})
+        for step in range(steps):
+            state["weights"] += 1
+            checkpoints.step(step + 1, state)
+        raise CrashError
+
+
+@pytest.mark.parametrize("more", [{}, {"portable": True, "replicas": 2}])
+def test_the_tier_survives_the_loss_of_rank_0s_node_with_no_shared_disk(tmp_path, more):
+    ranks.run(2, killed_after, 3, "run", cwds=nodes(tmp_path, *"ab"), **TIER | more)
+    shutil.rmtree(tmp_path / "a")
+    assert ranks.run(2, count_to, "run", 3, cwds=nodes(tmp_path, *"ab"), **TIER | more) == [3, 3]
+    shutil.rmtree(tmp_path / "b")  # the resume has made a second copy again
+    assert ranks.run(2, count_to, "run", 3, cwds=nodes(tmp_path, *"ab"), **TIER | more) == [3, 3]
+
+
+def test_closing_makes_a_resumed_local_checkpoint_durable(tmp_path):
+    options = TIER | {"local_dir": tmp_path / "fast"}
+    killed_after(3, tmp_path / "run", **options)
+    assert count_to(tmp_path / "run", 3, **options) == 3
+    assert sharded_ckpt.read(tmp_path / "run" / "step-3")["step"] == 3
+
+
+def test_other_saves_in_the_runs_folder_are_not_resumed(tmp_path):
+    count_to(tmp_path, 2, every=2)
+    sharded_ckpt.save(tmp_path / "best", {"weights": torch.ones(4)})
+    assert count_to(tmp_path, 4, every=2) == 2
+
+
+def test_fabric_does_not_start_afresh_on_a_mistyped_path(tmp_path):
+    def job():
+        fabric = Fabric(accelerator="cpu", devices=1, plugins=[lightning_ckpt.ShardedCheckpointIO(auto_resume=True)])
+        with pytest.raises(FileNotFoundError):
+            fabric.load(tmp_path / "run" / "step-100", state := {"step": 0})
+        fabric.load(tmp_path / "rnu", state)
+        return ranks.error_of(lightning_ckpt.step, fabric, tmp_path / "run", 1, state)
+
+    assert "a restart would not find" in ranks.run(1, job, init=False)[0]
+
+
+def test_the_files_of_accelerates_hooks_are_replicated_and_rotated_in_the_tier(tmp_path):
+    def job(crashes_in):
+        from accelerate import Accelerator
+
+        run, loaded = Job(tmp_path / "run", options=TIER, at_step=crash_in(crashes_in)), []
+
+        def save(models, weights, folder):
+            if dist.get_rank() == 0:
+                os.mkdir(f"{folder}/average")
+                torch.save(max(run.losses), f"{folder}/average/step.pt")
+
+        def add_hooks(accelerator, *_):
+            accelerator.register_save_state_pre_hook(save)
+            accelerator.register_load_state_pre_hook(lambda _, at: loaded.append(torch.load(f"{at}/average/step.pt")))
+
+        before(Accelerator, "register_for_checkpointing", add_hooks)
+        return loaded, list(crashed(LOOPS["accelerate"], run))
+
+    assert ranks.run(2, job, 4, cwds=nodes(tmp_path, *"ab")) == [([], [1, 2, 3])] * 2
+    assert [each.name for each in (tmp_path / "a").glob("fast/*/*/*")] == ["step-3"]
+    assert ranks.run(2, job, 5, cwds=nodes(tmp_path, *"cb")) == [([3], [4])] * 2
+
+
+def test_the_tier_is_refused_for_a_trainer_that_reads_files_of_its_own(tmp_path):
+    def job():
+        import transformers
+
+        class Averaging(transformers.Trainer):
+            def _load_from_checkpoint(self, path, model=None):
+                self.average = torch.load(f"{path}/average.pt")
+
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+        accelerate_ckpt.enable((trainer := Averaging(torch.nn.Linear(2, 2), arguments)).accelerator, **TIER)
+        return ranks.error_of(trainer.train)
+
+    assert "its own _load_from_checkpoint" in ranks.run(1, job)[0]
 
 
 def test_slow_durable_storage_does_not_hold_up_local_saves(tmp_path):

@@ -1,19 +1,26 @@
 """A signal to one rank saves one step on all, and the same command goes on from it."""
 
+import contextlib
 import functools
 import os
 import signal
+import subprocess
 import threading
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
+import accelerate_ckpt
 import sharded_ckpt
 from sharded_ckpt.ranks.channel import Channel
 from tests.preemption.loops import LOOPS, Job, bare, with_accelerate, with_lightning
 from tests.storage.states import before
 from tests.support import ranks
+from tests.support.accelerate_runs import accelerator_for
 
 ON = {"auto_resume": True, "save_on_signal": True}
 ALL = LOOPS | {"accelerate with no loader": functools.partial(with_accelerate, has_loader=False)}
@@ -121,3 +128,58 @@ def test_an_interval_in_time_is_agreed_between_ranks_that_drift(tmp_path):
 
     saved = ranks.the_same(ranks.run(3, job))
     assert 3 <= len(saved) <= 40 and sorted(os.listdir(tmp_path)) == sorted(f"step-{each}" for each in saved)
+
+
+@pytest.mark.parametrize(
+    ("number", "kind", "start"),
+    [
+        (signal.SIGTERM, DataLoader, "fork"),
+        (signal.SIGUSR1, DataLoader, "spawn"),
+        (signal.SIGTERM, StatefulDataLoader, "fork"),
+    ],
+)
+def test_a_loaders_workers_outlive_a_signal_to_the_whole_job(tmp_path, number, kind, start):
+    def job():
+        with sharded_ckpt.Checkpointer(tmp_path, save_on_signal=True) as checkpoints:
+            batches = iter(kind(range(100), num_workers=2, multiprocessing_context=start))
+            next(batches), next(batches)
+            workers = batches._workers
+            subprocess.run(
+                ["sh", "-c", f"kill -{number:d} {os.getpid()} {workers[0].pid} {workers[1].pid}"], check=True
+            )
+            assert [int(next(batches)) for _ in range(20)] == list(range(2, 22))
+            with contextlib.suppress(SystemExit):
+                checkpoints.step(1, {"step": 0})
+            workers[0].terminate()  # as multiprocessing does at exit
+            workers[0].join(10)
+            return workers[0].exitcode
+
+    assert ranks.run(1, job) == [0] and os.listdir(tmp_path) == ["step-1"]
+
+
+def test_a_signals_save_is_whole_though_the_script_saves_on_rank_0_alone(tmp_path):
+    def job():
+        from accelerate import Accelerator
+
+        accelerate_ckpt.enable(accelerator_for("ddp"))
+        stock, run = Accelerator.save_state, Job(tmp_path, every=2, options=ON, at_step=signal_at(3, 1, signal.SIGTERM))
+        Accelerator.save_state = functools.wraps(stock)(
+            lambda self: (dist.get_rank(), len(run.losses)) == (1, 2) or stock(self)
+        )
+        return until_exit(with_accelerate, run)[0]
+
+    assert ranks.run(2, job) == [143, 143]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["checkpoint_0", "checkpoint_1"]
+    assert len(list(tmp_path.glob("checkpoints/checkpoint_1/random_states_*"))) == 2
+
+
+def test_weights_that_were_loaded_after_the_last_step_are_not_saved_as_that_step(tmp_path):
+    def job():
+        model = torch.nn.Linear(2, 2)
+        with pytest.raises(SystemExit), sharded_ckpt.Checkpointer(tmp_path, save_on_signal=True) as checkpoints:
+            checkpoints.step(1, {"model": model})
+            model.load_state_dict(torch.nn.Linear(2, 2).state_dict())
+            signal.raise_signal(signal.SIGTERM)
+
+    ranks.run(1, job)
+    assert os.listdir(tmp_path) == []

@@ -80,13 +80,19 @@ def test_passes_overlap_the_copy_and_known_writers_wait(tmp_path):
         def clip():
             model[2].weight.data[40].clamp_(-0.01, 0.01)
 
-        for behind in (forward, lambda: optimizer.step(closure), lambda: optimizer.step(closure=closure), clip):
+        through_new_aliases = (
+            lambda: optimizer.state[model[2].weight]["exp_avg"].data[40].zero_(),
+            lambda: model[2].weight.detach().numpy()[41].fill(0),
+            lambda: model.load_state_dict(small_run()[0].state_dict()),
+        )
+        steps = (lambda: optimizer.step(closure), lambda: optimizer.step(closure=closure))
+        for behind in (forward, *steps, *through_new_aliases, clip):
             expected = by_name(model, optimizer)
             pending = sharded_ckpt.save_async(tmp_path, {"model": model, "optimizer": optimizer}, overlap=True)
             behind()
             pending.wait()
             assert_identical(contents(tmp_path), expected)
-        assert seen == [True, True] and "data" not in vars(nn.Parameter)
+        assert seen == [True, True] and "data" not in vars(torch.Tensor)
 
     ranks.run(1, job)
 

@@ -53,8 +53,9 @@ class Signalled(pl.Callback):
     [
         ("ddp", [("before the step", 2), ("after the step", 3)], 4),
         ("fsdp2", [("before the step", 2), ("after the step", 3)], 4),
-        ("fsdp2", [("before the step", 0), ("before the step", 2)], 3),  # a rank that waited would block the other
+        ("fsdp2", [("before the step", 0), ("before the step", 2)], 2),  # the later signal starts no second save
         ("ddp", [("after the step", 5), ("in validation", 5)], 5),
+        ("ddp", [None, ("before the step", 2)], 4),  # one rank's is enough
         ("ddp", [("after the step", 6), ("after the step", 6)], 6),  # the last
     ],
 )

@@ -26,6 +26,7 @@ from sharded_ckpt.state.shards import FlatRange, Shards
 
 Member = tuple[Portion, Any]  # a part of a rank's tensor, and the stored tensor that it is a part of
 _Decode = Callable[[Sequence[torch.Tensor]], None]  # fills a view for each box, once the reads are done
+_encoders: dict[type, bool] = {}
 
 
 class Planning(Protocol):
@@ -53,6 +54,9 @@ def fill_local(plan: Planning, path: KeyPath, local: Local, members: Sequence[Me
             shards = Shards(shape_and_dtype(saved)[0], views[0].dtype, tuple(portion.boxes()), tuple(views), ())
             plan.fill_shards(path, shards, saved, trained=True)
     elif not (_move_whole(plan, path, local, members) or _move_units(plan, path, local, members)):
+        if local.tensor is not None and not local.encoding.is_blockwise and not _can_encode(local.tensor):
+            fix = "Load into the model as it was saved, and quantise it afterwards."
+            plan.problem(path, f"is a {local.encoding.kind}, which cannot take values that it did not encode. {fix}")
         decoders = [(portion, _decoder(plan, path, portion.boxes(), saved)) for portion, saved in members]
 
         def requantise() -> None:
@@ -202,6 +206,17 @@ def _decode_blocks(encoding: Encoding, parts: dict[str, torch.Tensor]) -> torch.
         codes = torch.stack([codes >> 4, codes & 15], dim=-1).view(-1)
     values = parts[TABLE][codes.int()] if TABLE in parts else codes.float()
     return values * parts[SCALE].repeat_interleave(encoding.unit)[: len(values)]
+
+
+def _can_encode(tensor: torch.Tensor) -> bool:
+    """Some classes copy only from their own kind. One is tried for each class."""
+    if type(tensor) not in _encoders:
+        try:
+            tensor.detach().clone().copy_(torch.zeros(tensor.shape, dtype=torch.float32, device=tensor.device))
+            _encoders[type(tensor)] = True
+        except Exception:
+            _encoders[type(tensor)] = False
+    return _encoders[type(tensor)]
 
 
 def _encode(local: Local, dense: torch.Tensor) -> None:
