@@ -21,11 +21,12 @@ test-slow: $(VENV)/.dev
 test-long: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m long
 
-# On one GPU. It installs and downloads nothing, so PYTHON must have a CUDA build of torch, this package and pytest.
+# On one GPU. It installs and downloads nothing, so PYTHON must have a CUDA build of torch, this package, the hosts
+# and pytest.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no GPU"'
-	$(PYTHON) -m pytest -m cuda tests/machines/test_gpu.py tests/faults/test_background.py tests/layouts/test_optimizers.py \
-		tests/layouts/test_scopes.py
+	$(PYTHON) -m pytest -m cuda tests/machines/test_gpu.py tests/machines/test_gpu_hosts.py \
+		tests/faults/test_background.py tests/layouts/test_optimizers.py tests/layouts/test_scopes.py
 
 # Every layout resumes from every other. `make test-slow` runs a covering set of these pairs.
 test-matrix: $(VENV)/.dev
