@@ -245,3 +245,12 @@ def test_ranks_that_each_save_alone_to_one_path_all_succeed(tmp_path):
 
     ranks.run(3, job)
     assert torch.load(tmp_path / "a.pt") == {"step": 14} and os.listdir(tmp_path) == ["a.pt"]
+
+
+def test_a_device_that_cannot_make_a_tensor_of_a_storage_saves(tmp_path, monkeypatch):
+    state = {"views": [(base := torch.arange(24).view(4, 6))[1:, ::2], base.T], "mask": base > 9, "mean": base / 2}
+    with monkeypatch.context() as patched:
+        patched.setattr(torch.Tensor, "set_", None)
+        sharded_ckpt.save(tmp_path / "file", state, portable=True)
+    assert_identical(torch.load(tmp_path / "file"), state)
+    assert_identical(sharded_ckpt.read(tmp_path / "file"), state)

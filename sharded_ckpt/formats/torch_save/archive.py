@@ -98,8 +98,11 @@ class _StoragePickler(pickle.Pickler):
         super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
         self.storages: dict[object, _Storage] = {}
         self._dtype_of = dtype_of
+        self._viewers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and _views_its_storage_plainly(value):
+            self._viewers[value.untyped_storage()._cdata, value.dtype] = value
         if type(value) not in (StoredTensor, Converted):
             return NotImplemented
         dtype, shape = self._dtype_of(value), tuple(value.shape)
@@ -132,8 +135,12 @@ class _StoragePickler(pickle.Pickler):
     def _live(self, memory: torch.UntypedStorage, dtype: torch.dtype) -> _Storage:
         """torch refuses views of one storage with several dtypes. Here each dtype gets a copy."""
         if (key := (memory._cdata, dtype)) not in self.storages:
-            is_typed = dtype.is_floating_point and memory.nbytes() % dtype.itemsize == 0  # so that its NaNs are counted
-            data = torch.empty(0, dtype=dtype if is_typed else torch.uint8, device=memory.device).set_(memory)
+            count, odd_bytes = divmod(memory.nbytes(), dtype.itemsize)
+            if key in self._viewers and not odd_bytes:  # every device can make a view, and not every one has `set_`
+                data = self._viewers[key].detach().as_strided((count,), (1,), 0)
+            else:
+                is_typed = dtype.is_floating_point and not odd_bytes  # so that its NaNs are counted
+                data = torch.empty(0, dtype=dtype if is_typed else torch.uint8, device=memory.device).set_(memory)
             stretches = stretches_of(data, data.dtype)
             for each in stretches:
                 each.is_storage = True
@@ -157,6 +164,11 @@ def _storage_class(dtype: torch.dtype) -> type:
     """Newer dtypes have no class of their own."""
     name = torch.storage._dtype_to_storage_type_map().get(dtype)
     return cast(type, getattr(torch, name) if name else torch.UntypedStorage)
+
+
+def _views_its_storage_plainly(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and torch._C._has_storage(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _no_hooks() -> OrderedDict[int, Any]:
