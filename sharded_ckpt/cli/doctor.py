@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -35,9 +35,11 @@ from sharded_ckpt.storage.paths import as_text, open_folder
 
 T = TypeVar("T")
 OK, WARNING, FAILED = "ok", "warning", "failed"
-_STEP_SECONDS, _ALL_SECONDS = 12.0, 50.0
+_STEP_SECONDS, _ALL_SECONDS, _CLEANING_SECONDS = 12.0, 50.0, 4.0
 _TRIAL_BYTES, _TRIAL_SECONDS, _CHUNK_BYTES = 64 * 2**20, 2.0, 2**20
 _LITTLE_SPACE = 10**9
+_NO_DELETING = "No deleting, so rotation fails. Allow it, or keep all checkpoints."
+_DEVICE_FIX = "Check the driver, the free memory and CUDA_VISIBLE_DEVICES there, as with nvidia-smi."
 Finding = tuple[str, str]  # a status, and a sentence
 
 
@@ -49,7 +51,7 @@ class Doctor:
         self._path, self._given = as_text(path), {"storage_options": options.storage_options, "timeout": _STEP_SECONDS}
         self._target = open_folder(self._path, options.storage_options)
         self._scratch: Folder | None = None
-        self._leads_disk = False
+        self._leads_disk, self._may_delete = False, True
 
     def run(self) -> None:
         if not self._check("meeting", self._meet):
@@ -99,25 +101,18 @@ class Doctor:
         return OK, f"Each rank reaches the next. The slowest link carried {_rate(size, seconds)}."
 
     def _devices(self) -> Finding:
-        def copy(team: Team) -> tuple[str, float] | None:
-            if (kind := torch.accelerator.current_accelerator(check_available=True)) is None:
-                return None
-            device = torch.device(kind.type, launch.local_rank() % torch.accelerator.device_count())
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            values = torch.arange(_TRIAL_BYTES // 4, dtype=torch.int32, device="cpu")
-            synchronize([source := values.to(device)])
-            (room,), started = (stage := Stage()).room_for([source]), time.monotonic()
-            stage.copy([(room, source)], device_is_idle=True)
-            seconds = time.monotonic() - started
-            if not torch.equal(room, values):
-                raise CheckpointError(f"Values changed on their way to {device} and back. Check its driver and memory.")
-            return device.type, seconds
-
-        if not (found := list(filter(None, self._on_all("copy from the device", copy)))):
+        patient = self._given | {"timeout": 2 * _STEP_SECONDS}  # starting CUDA on many GPUs at once is slow
+        copies = saver.run("copy from the device", patient, lambda team, _: team.decide(_copy_to_device(), list))
+        if not (found := list(filter(None, copies))):
             return OK, "No accelerator is visible, so no copy was tried."
-        slowest = _rate(_TRIAL_BYTES, max(seconds for _, seconds in found))
-        return OK, f"{len(found)} rank(s) copied to {found[0][0]} and back. The slowest download ran at {slowest}."
+        if blind := [rank for rank, each in enumerate(copies) if each is None]:
+            hosts = some(dict.fromkeys(self._hosts[rank] for rank in blind))
+            return FAILED, f"No accelerator on {hosts} ({name_ranks(blind)}), though others have one. {_DEVICE_FIX}"
+        slowest = _rate(_TRIAL_BYTES, max(each.seconds for each in found))
+        detail = f"{len(found)} rank(s) copied to {found[0].kind} and back. The slowest download ran at {slowest}."
+        if unpinned := [rank for rank, each in enumerate(found) if each.is_unpinned]:
+            return WARNING, f"{detail} Pinning failed on {name_ranks(unpinned)}. Free host memory, or raise ulimit -l."
+        return OK, detail
 
     def _writing(self) -> Finding:
         saver.run(
@@ -144,6 +139,7 @@ class Doctor:
 
     def _features(self) -> Finding:
         lacking = {each for found in self._on_each_disk("try the storage", _lacking_features) for each in found}
+        self._may_delete = _NO_DELETING not in lacking
         if lacking:
             return WARNING, " ".join(sorted(lacking))
         return OK, "Replacing and deleting work." if self._target.is_remote else "Renames, links and deletions work."
@@ -157,6 +153,9 @@ class Doctor:
         return WARNING, f"Only {size_text(free)}. Make room for one checkpoint more than you keep."
 
     def _speed(self) -> Finding:
+        if not self._may_delete:
+            return OK, "Not timed, since the large file could not be deleted."
+
         def measure(team: Team, folder: Folder) -> tuple[float, float]:
             chunk, size, started = memoryview(bytearray(secrets.token_bytes(_CHUNK_BYTES))), 0, time.monotonic()
             with team.working(), folder.create("speed", _TRIAL_BYTES) as file:
@@ -193,13 +192,43 @@ class Doctor:
     def _clean_up(self) -> Finding:
         with suppress(CheckpointError):
             self._on_all("finish", lambda team: None)
+        if not self._may_delete:
+            return WARNING, self.what_is_left()
         self.remove_scratch()
         return OK, "Nothing is left behind."
+
+    def what_is_left(self) -> str:
+        return "" if self._scratch is None else f"Delete what is left in {self._scratch.path}."
 
     def remove_scratch(self) -> None:
         if self._scratch is not None and (self._leads_disk or self.rank == 0):
             delete_below(self._scratch, list(self._scratch.files_below()))
             self._scratch.remove_if_empty()
+
+
+class _Copy(NamedTuple):
+    kind: str
+    seconds: float
+    is_unpinned: bool
+
+
+def _copy_to_device() -> _Copy | None:
+    if (kind := torch.accelerator.current_accelerator(check_available=True)) is None:
+        return None
+    device = torch.device(kind.type, launch.local_rank() % torch.accelerator.device_count())
+    values = torch.arange(_TRIAL_BYTES // 4, dtype=torch.int32, device="cpu")
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        synchronize([source := values.to(device)])
+        (room,), started = (stage := Stage()).room_for([source]), time.monotonic()
+        stage.copy([(room, source)], device_is_idle=True)
+        seconds = time.monotonic() - started
+    except RuntimeError as error:
+        raise CheckpointError(f"{device} cannot be used ({str(error).splitlines()[0]}). {_DEVICE_FIX}") from error
+    if not torch.equal(room, values):
+        raise CheckpointError(f"Values changed on their way to {device} and back. {_DEVICE_FIX}")
+    return _Copy(device.type, seconds, source.is_cuda and not room.is_pinned())
 
 
 def _lacking_features(team: Team, folder: Folder) -> list[str]:
@@ -214,7 +243,7 @@ def _lacking_features(team: Team, folder: Folder) -> list[str]:
                 os.replace(folder / "second", folder / "first")
             ),
         }
-    trials["No deleting, so rotation fails. Allow it, or keep all checkpoints."] = lambda: folder.delete("first")
+    trials[_NO_DELETING] = lambda: folder.delete("first")
     lacking = []
     for consequence, trial in trials.items():
         try:
@@ -239,10 +268,18 @@ def report(path: str, options: Options) -> tuple[Report, bool]:
         raise
     checks = list(doctor.checks)
     if is_stuck := thread.is_alive():
-        detail = (
-            f"No answer within {_ALL_SECONDS:g} s. Check that the storage is mounted and that every rank is running."
-        )
-        checks.append({"name": doctor.running, "status": FAILED, "detail": detail})
+        name, cleaned = doctor.running, threading.Event()
+
+        def clean() -> None:
+            with suppress(OSError, CheckpointError):
+                doctor.remove_scratch()
+                cleaned.set()
+
+        threading.Thread(target=clean, daemon=True).start()
+        fix = _DEVICE_FIX if name == "devices" else "Check that the storage is mounted and that every rank is running."
+        left = "" if cleaned.wait(_CLEANING_SECONDS) else doctor.what_is_left()
+        detail = f"No answer within {_ALL_SECONDS:g} s. {fix} {left}".rstrip()
+        checks.append({"name": name, "status": FAILED, "detail": detail})
     is_ok = all(each["status"] != FAILED for each in checks)
     return {"path": as_text(path), "rank": doctor.rank, "ok": is_ok, "checks": checks}, is_stuck
 
