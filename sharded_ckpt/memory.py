@@ -6,7 +6,7 @@ import gc
 import mmap
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -99,6 +99,12 @@ def synchronize(tensors: Iterable[torch.Tensor]) -> None:
     """Wait for the devices of these tensors. Our threads do not share the caller's stream."""
     for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
         torch.get_device_module(device).synchronize(*[] if device.type == "mps" else [device])
+
+
+def device_setter() -> Callable[[], None]:
+    """Gives another thread this one's CUDA device. Threads start on device 0, and setting one opens a context on it."""
+    index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return lambda: torch.cuda.set_device(index) if index else None
 
 
 @contextmanager

@@ -40,6 +40,7 @@ class _Streams(ABC):
                 streams.get(name) if streams["rank"] == global_rank() else _seed_from(streams["torch"], global_rank())
             )
             if stream is not None:
+                generator.get()  # starts CUDA, which would otherwise apply an earlier seed afterwards
                 (generator.seed if type(stream) is int else generator.set)(stream)
 
     @abstractmethod

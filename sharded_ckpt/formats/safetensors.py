@@ -60,6 +60,10 @@ def _require_storable(name: str, dtype: torch.dtype) -> None:
         raise CheckpointError(f"{name} cannot go in a safetensors file because of {what}. Use a torch.save file.")
 
 
-def file_for(name: str, content: Any, mark: bytes = b"", dtype_of: DtypeOf = attrgetter("dtype")) -> StockFile:
+def file_for(
+    name: str, content: Any, mark: bytes = b"", dtype_of: DtypeOf = attrgetter("dtype"), *, on_cpu: bool = False
+) -> StockFile:
     """In the format that the hosts use for a file of this name."""
-    return (SafetensorsFile if name.endswith(".safetensors") else TorchFile)(name, content, mark, dtype_of)
+    if name.endswith(".safetensors"):
+        return SafetensorsFile(name, content, mark, dtype_of)
+    return TorchFile(name, content, mark, dtype_of, on_cpu=on_cpu)

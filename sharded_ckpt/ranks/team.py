@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from sharded_ckpt.errors import CheckpointError, explain, public_class
+from sharded_ckpt.memory import device_setter
 from sharded_ckpt.reporting import Progress
 
 T = TypeVar("T")
@@ -100,10 +101,11 @@ class Team:
     def run(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
         """Run tasks on threads of their own while this one watches for failure, here or on another rank."""
         futures: list[Future[T]] = [Future() for _ in tasks]
-        changed = threading.Event()
+        changed, set_device = threading.Event(), device_setter()
 
         def work(task: Callable[[], T], future: Future[T]) -> None:
             try:
+                set_device()
                 future.set_result(task())
             except BaseException as error:
                 future.set_exception(error)

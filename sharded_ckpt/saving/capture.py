@@ -2,7 +2,7 @@
 
 import bisect
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,7 @@ class CapturedState:
         self.structure, self.values = NodeList(), NodeList()
         self.untrusted: dict[str, list[str]] = {}  # values that `weights_only=True` would refuse, with their classes
         self.step: Step | None = None
+        self.has_sharded_weights = False  # then the hosts move all that they save to the CPU
         self.unclaimed: set[KeyPath] = set()  # see `UnclaimedState`
         self.tensors: dict[int, torch.Tensor] = {}  # by the number of their node in the structure
         # For a save with stock files:
@@ -75,7 +76,12 @@ class CapturedState:
             listing.nodes, listing.shards = [listing.nodes[n] for n in kept], [listing.shards[n] for n in kept]
             listing.entry_starts = [bisect.bisect_left(kept, start) for start in listing.entry_starts]
 
+    def views(self) -> Iterator[torch.Tensor]:
+        return (view for shards in self.structure.shards if shards is not None for view in shards.views)
+
     def devices(self) -> dict[str, str]:
+        if self.has_sharded_weights:
+            return {}
         found: dict[str, str] = {}
         for node, shards in zip(self.structure.nodes, self.structure.shards, strict=True):
             if shards is not None and shards.views and (entry := str(node.path[0])) not in found:
@@ -93,6 +99,7 @@ class CapturedState:
         has_path_keys = is_dict and contents != _PLAIN and values.are_path_keys(value)
         if contents == _SPANS_RANKS and has_path_keys:
             if is_module(value):
+                self.has_sharded_weights |= any(map(is_sharded, value.values()))
                 self.structure.add(Node(path, "module", value=self._encode(path, vars(value)["_metadata"])))
             else:
                 self.structure.add(Node(path, "union"))
@@ -165,7 +172,7 @@ def capture_state(request: SaveRequest, *, waits_for_devices: bool = True) -> Ca
     tree, replicas = request.capture()
     captured = CapturedState(tree, replicas)
     if waits_for_devices:
-        synchronize(view for shards in captured.structure.shards if shards is not None for view in shards.views)
+        synchronize(captured.views())
     if request.is_portable:
         captured.untrusted = {}  # they are as stock stores them
     elif request.trusted and "weights_only" not in request.given:

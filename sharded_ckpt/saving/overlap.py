@@ -23,7 +23,7 @@ from sharded_ckpt.planning.boxes import KeyPath, dotted
 from sharded_ckpt.saving.capture import CapturedState
 from sharded_ckpt.saving.request import SaveRequest
 from sharded_ckpt.saving.worker import Latch
-from sharded_ckpt.state.marks import Marks
+from sharded_ckpt.state.marks import VERSIONS, Marks
 from sharded_ckpt.state.shards import Shards
 from sharded_ckpt.state.tree import is_module, is_optimizer, parameter_keys, walk
 
@@ -53,15 +53,12 @@ class LateTensors:
                     wholes.append(tensor)
             else:
                 self.early.append(number)
+        self.on_each_device = list({each.device: each for each in self._views}.values())
         self._marks = Marks(self._views, wholes)
         self._before = self._marks.look()
 
     def early_bytes(self, captured: CapturedState) -> int:
         return sum(view.nbytes for each in self.early for view in cast(Shards, captured.structure.shards[each]).views)
-
-    @functools.cached_property
-    def on_each_device(self) -> list[torch.Tensor]:
-        return list({each.device: each for each in self._views}.values())
 
     def clone_the_rest(self, captured: CapturedState) -> bool:
         """If the other tensors are small. The save then needs nothing more of its caller."""
@@ -94,6 +91,12 @@ class LateTensors:
     def changed(self) -> list[KeyPath]:
         rows = np.flatnonzero((self._marks.look() != self._before).any(1)).tolist()
         return list({self._paths[each]: None for each in rows})
+
+    def suspects(self) -> list[KeyPath]:
+        """What raised no version was seen only in a sample, and may have written others of its entry unseen."""
+        differs = self._marks.look() != self._before
+        entries = {self._paths[row][0] for row in np.flatnonzero(differs.any(1) & ~differs[:, VERSIONS].any(1))}
+        return [path for path, row in zip(self._paths, differs, strict=True) if path[0] in entries or row.any()]
 
     def again(self) -> "LateTensors":
         """The same tensors, for another save."""
@@ -188,7 +191,7 @@ class Overlapping:
     def _learn(self) -> None:
         """Not when the save fails, since a loop that writes many tensors may then be only half way."""
         while self._failed:
-            self._copied_first.update(self._failed.pop().changed())
+            self._copied_first.update(self._failed.pop().suspects())
             self.forget_last_save()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -244,7 +247,8 @@ def _trained_paths(tree: Any) -> Iterator[KeyPath]:
     found = dict(walk(tree, lambda node: is_module(node) or is_optimizer(node)))
     names: set[Any] = set()
     for path, node in found.items():
-        if not is_module(node):
+        # A step that is replayed from a CUDA graph runs no hook.
+        if not is_module(node) and not any(group.get("capturable") for group in node["param_groups"]):
             names.update(own := parameter_keys(node))
             yield from ((*path, "state", name) for name in own)
     for path, node in found.items():

@@ -17,7 +17,7 @@ from typing import TypeVar, cast
 from sharded_ckpt.errors import CheckpointError
 from sharded_ckpt.formats.base import Source
 from sharded_ckpt.formats.native.source import NativeSource
-from sharded_ckpt.memory import collector_paused
+from sharded_ckpt.memory import collector_paused, synchronize
 from sharded_ckpt.options import Given, Options, as_switch
 from sharded_ckpt.ranks.assembly import begin, form_team, together
 from sharded_ckpt.ranks.channel import excuse_this_rank
@@ -208,14 +208,15 @@ class Saver:
     ) -> str:
         """Returns a line for the log. A background save empties `captured`, to let go of the live state."""
         try:
-            with collector_paused():
+            with collector_paused(), self._stage.own_streams(late.on_each_device if late else ()):
                 captured[:] = captured or [_captured_or_error(request, waits_for_devices=False)]
             save = self._meet(request, captured[0], earlier, job)
             with save.guarded():
                 with collector_paused():
-                    save.agree(cast(CapturedState, captured[0]))
                     if request.in_background:
-                        self._copy(save, captured, late, job)
+                        self._agree_and_copy(save, captured, late, job)
+                    else:
+                        save.agree(cast(CapturedState, captured[0]))
                 save.count_non_finite()
                 save.write_and_commit()
         finally:
@@ -225,6 +226,16 @@ class Saver:
         if job.is_detached:
             _log(summary, started)
         return summary
+
+    def _agree_and_copy(
+        self, save: Save, captured: list[CapturedState | BaseException], late: LateTensors | None, job: Job[str]
+    ) -> None:
+        state = cast(CapturedState, captured[0])
+        with self._stage.own_streams(state.views()):
+            save.agree(state)
+            self._copy(save, captured, late, job)
+        if not job.is_detached:
+            synchronize(state.views())  # there is no copy, and the threads that write are on other streams
 
     def _copy(
         self, save: Save, captured: list[CapturedState | BaseException], late: LateTensors | None, job: Job[str]

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter
 
 import torch
@@ -62,9 +63,7 @@ class Stage:
                 plain_sources.append(source)
             elif source.is_cuda:
                 # `capture_state` has waited for the device, so whichever stream produced this tensor has finished.
-                if source.device not in self._streams:
-                    self._streams[source.device] = torch.cuda.Stream(source.device)
-                with torch.cuda.stream(self._streams[source.device]):
+                with self._stream_on(source.device):
                     view.copy_(source, non_blocking=device_is_idle)
                 downloading += [source] * device_is_idle
             else:
@@ -72,3 +71,18 @@ class Stage:
         if plain_views:
             torch._foreach_copy_(plain_views, plain_sources)
         synchronize(downloading)
+
+    @contextmanager
+    def own_streams(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Keeps this thread's work off training's stream, where a collective ahead of it may be waiting for it."""
+        with ExitStack() as stack:
+            for device in {each.device for each in tensors if each.is_cuda}:
+                if torch.cuda.is_initialized():
+                    torch.cuda.set_device(device)  # or leaving the stream would open a context on device 0
+                stack.enter_context(self._stream_on(device))
+            yield
+
+    def _stream_on(self, device: torch.device) -> AbstractContextManager[object]:
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        return torch.cuda.stream(self._streams[device])

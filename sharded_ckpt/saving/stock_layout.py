@@ -67,7 +67,8 @@ class StockLayout:
         self._source, self._entries = _OnTheRanks(record), record.entries
         self._builder = TreeBuilder(self._source, TreeRequest(None, 0, record.world_size, False, lambda _: []))
         contents, mark = wanted.contents(self._whole_tree(captured)), record.save_id.encode()
-        self.files = [file_for(name, content, mark) for name, content in contents.items()]
+        on_cpu = captured.has_sharded_weights
+        self.files = [file_for(name, content, mark, on_cpu=on_cpu) for name, content in contents.items()]
         # For each version that a stock file holds: the file's number, and each box with its offset in a stretch.
         self._placed: dict[_Key, tuple[int, list[tuple[Stretch, int, Box, Shape]]]] = {}
         self._pickled: dict[_Key, tuple[int, KeyPath]] = {}

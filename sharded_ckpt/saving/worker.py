@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-import torch
+from sharded_ckpt.memory import device_setter
 
 T = TypeVar("T")
 
@@ -48,12 +48,11 @@ class Job(Generic[T]):
         self.is_detached = False
         self.error: BaseException | None = None
         self._work = work
-        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._set_device = device_setter()
 
     def run(self) -> None:
         try:
-            if self._device is not None:
-                torch.cuda.set_device(self._device)  # a new thread would put a context on device 0
+            self._set_device()
             self.result = self._work(self)
         except BaseException as error:
             self.error = error

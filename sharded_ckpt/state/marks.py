@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+VERSIONS = slice(1, 3)  # their columns in what `look` returns
 _SAMPLE_BYTES = 16
 _VERSION = attrgetter("_version")
 

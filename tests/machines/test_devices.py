@@ -1,6 +1,8 @@
 """The device paths, on a simulated GPU. Each test of a wait also runs without that wait, and must then go wrong."""
 
+import threading
 import types
+import zipfile
 
 import pytest
 import torch
@@ -8,10 +10,14 @@ import torch
 import sharded_ckpt
 from sharded_ckpt.adapters.random_streams import GlobalStreams
 from sharded_ckpt.loading import schedule
-from sharded_ckpt.saving import capture, stage
+from sharded_ckpt.ranks.team import Team
+from sharded_ckpt.saving import capture, inventory, stage
 from sharded_ckpt.saving import saver as saving
+from sharded_ckpt.state.marks import Marks
+from tests.storage.states import before
 from tests.support import ranks
 from tests.support.device import Device
+from tests.support.training import Net, wrap
 
 MIB = 2**20
 
@@ -132,6 +138,83 @@ def test_an_overlapped_save_does_not_wait_for_the_device_behind_the_step(tmp_pat
         optimizer.step()
         pending.wait()
         assert device.waits == waits and torch.equal(sharded_ckpt.read(tmp_path)["model"]["weight"], saved)
+
+    ranks.run(1, job)
+
+
+def test_behind_training_a_save_stays_off_the_default_stream(tmp_path):
+    """There it would wait for a collective that a peer joins only after `wait()`."""
+
+    def job():
+        model, seen = wrap(Net(), "ddp"), set()
+        device, optimizer = Device(), torch.optim.SGD(model.parameters(), lr=1)
+        for each in model.parameters():
+            device.put(each)
+
+        def note(name):
+            if threading.current_thread().name == "ckpt-save":
+                seen.add((name, device.is_on_default_stream()))
+
+        before(Marks, "look", lambda *_: note("look"))
+        before(inventory, "_fingerprint", lambda *_: note("fingerprint"))
+        for _ in range(3):
+            sharded_ckpt.save_async(tmp_path, {"model": model, "optimizer": optimizer}, overlap=True).wait()
+        return seen
+
+    assert ranks.run(2, job) == [{("look", False), ("fingerprint", False)}] * 2
+
+
+@pytest.mark.parametrize("index", [0, 3])
+def test_our_threads_take_their_callers_device_and_open_no_other(tmp_path, index):
+    def job():
+        current, working = {threading.current_thread(): index}, set()
+        vars(torch.cuda).update(
+            is_initialized=lambda: True,
+            current_device=lambda: current.get(threading.current_thread(), 0),
+            set_device=lambda device: current.update({threading.current_thread(): device}),
+        )
+        before(Team, "working", lambda team: working.add(torch.cuda.current_device()))
+        sharded_ckpt.save(tmp_path, state := {"weights": torch.ones(4)})
+        sharded_ckpt.load(tmp_path, state)
+        return working, len(current) > 1
+
+    assert ranks.run(1, job) == [({index}, index != 0)]
+
+
+@pytest.mark.parametrize("layout", ["plain", "fsdp2"])
+def test_as_on_stock_nothing_is_stored_for_the_gpu_if_the_weights_are_sharded(tmp_path, layout):
+    def job():
+        state = {"model": wrap(Net(), layout), "count": Device().put(torch.ones(()))}
+        torch.serialization.location_tag = lambda storage: "cuda:0"
+        sharded_ckpt.save(tmp_path / "file", state, portable=True)
+        return capture.CapturedState({**state, "model": state["model"].state_dict()}, {}).devices()
+
+    devices = ranks.run(1, job)[0]
+    assert (b"cuda:0" in zipfile.ZipFile(tmp_path / "file").read("archive/data.pkl")) == (layout == "plain")
+    assert devices == ({"count": "cuda:0"} if layout == "plain" else {})
+
+
+def test_a_seed_that_cuda_has_put_off_does_not_undo_a_load(tmp_path):
+    def job():
+        generator, put_off = torch.Generator().manual_seed(1), []
+
+        def get_state():
+            while put_off:
+                generator.manual_seed(put_off.pop())
+            return generator.get_state()
+
+        torch.accelerator.current_accelerator = lambda check_available: torch.device("cuda")
+        vars(torch.cuda).update(
+            is_initialized=lambda: True,
+            current_device=lambda: 0,
+            get_rng_state=get_state,
+            set_rng_state=generator.set_state,
+        )
+        sharded_ckpt.save(tmp_path, state := {"random": GlobalStreams()})
+        saved = get_state()
+        put_off.append(2)
+        sharded_ckpt.load(tmp_path, state)
+        assert torch.equal(get_state(), saved)
 
     ranks.run(1, job)
 

@@ -126,6 +126,29 @@ def test_an_unseen_write_fails_one_save_and_is_copied_first_from_then_on(tmp_pat
     assert "average.0.weight" in failure and "changed outside an optimizer's step" in failure and later == [None, None]
 
 
+@pytest.mark.parametrize("is_capturable", [False, True])
+def test_a_step_that_is_replayed_from_a_graph_never_mixes_a_checkpoint(tmp_path, is_capturable):
+    """It runs no hook and raises no version, and here it leaves one weight's first row as it is."""
+
+    def job():
+        slow_the_copy()
+        model, optimizer, _ = small_run()
+        optimizer.param_groups[0]["capturable"], failures = is_capturable, 0
+        written = [model[0].weight.data[1:], model[2].weight.data]
+        for _ in range(3):
+            expected = by_name(model, optimizer)
+            pending = sharded_ckpt.save_async(tmp_path, {"model": model, "optimizer": optimizer}, overlap=True)
+            torch._foreach_add_(written, 1)
+            try:
+                pending.wait()
+                assert_identical(contents(tmp_path), expected)
+            except sharded_ckpt.CheckpointError:
+                failures += 1
+        return failures
+
+    assert ranks.run(1, job) == [0 if is_capturable else 1]
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_copy_that_would_not_fit_is_saved_in_the_foreground(tmp_path, overlap):
     def job():

@@ -5,6 +5,7 @@ to wait sees the old values.
 """
 
 import contextlib
+import threading
 import types
 
 import torch
@@ -15,7 +16,7 @@ CUDA = torch.device("cuda", 0)
 class Device:
     def __init__(self, pinning_limit=2**40):
         self.queue, self.pinned, self.tensors, self.waits = [], {}, {}, 0
-        self._pinning_limit = pinning_limit
+        self._pinning_limit, self._streams = pinning_limit, {}
         base, empty = torch._C.TensorBase, torch.empty
 
         def place(tensor, device):
@@ -46,7 +47,7 @@ class Device:
         torch.Tensor.device = property(lambda tensor: CUDA if self.holds(tensor) else base.device.__get__(tensor))
         torch.Tensor.copy_, torch.Tensor.to, torch.empty = copy, to, allocate
         torch.cuda.synchronize, torch.cuda.set_device = self.synchronize, lambda device: None
-        torch.cuda.Stream, torch.cuda.stream = lambda device: None, contextlib.nullcontext
+        torch.cuda.Stream, torch.cuda.stream = lambda device: object(), self._use_stream
         runtime = types.SimpleNamespace(cudaHostRegister=self._pin, cudaHostUnregister=self.pinned.pop)
         torch.cuda.cudart = lambda: runtime
 
@@ -65,6 +66,17 @@ class Device:
         with torch.inference_mode():
             while self.queue:
                 self.queue.pop(0)()
+
+    def is_on_default_stream(self):
+        return not self._streams.get(threading.get_ident())
+
+    @contextlib.contextmanager
+    def _use_stream(self, stream):
+        (streams := self._streams.setdefault(threading.get_ident(), [])).append(stream)
+        try:
+            yield
+        finally:
+            streams.pop()
 
     def _pin(self, address, size, flags):
         if size > self._pinning_limit:

@@ -118,7 +118,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     stock_files: list[StockRecord] = []
     portable: bool = False  # the stock files are a whole checkpoint of the host's
     non_finite: Count = 0  # NaNs and infinities among its values, if a rotation had them counted
-    devices: dict[str, str] = {}  # of each top-level entry's first tensor on rank 0, unless that was the CPU
+    devices: dict[str, str] = {}  # of each top-level entry's first tensor, unless on the CPU or weights are sharded
 
 
 class _Preamble(msgspec.Struct):

@@ -34,11 +34,19 @@ DtypeOf = Callable[[Any], torch.dtype]
 
 
 class TorchFile(StockFile):
-    """Stored and converted tensors in the content stand for CPU tensors. All else is pickled as torch does it."""
+    """Pickled as torch does it. Stored and converted tensors stand for CPU tensors, and with `on_cpu` all do."""
 
-    def __init__(self, name: str, content: Any, mark: bytes = b"", dtype_of: DtypeOf = attrgetter("dtype")) -> None:
+    def __init__(
+        self,
+        name: str,
+        content: Any,
+        mark: bytes = b"",
+        dtype_of: DtypeOf = attrgetter("dtype"),
+        *,
+        on_cpu: bool = False,
+    ) -> None:
         data = io.BytesIO()
-        pickler = _StoragePickler(data, dtype_of)
+        pickler = _StoragePickler(data, dtype_of, on_cpu)
         pickler.dump(content)
         self.name, self.pickle, self._mark = name, data.getvalue(), mark
         self._storages = list(pickler.storages.values())
@@ -94,10 +102,10 @@ class _Storage:
 
 
 class _StoragePickler(pickle.Pickler):
-    def __init__(self, file: IO[bytes], dtype_of: DtypeOf) -> None:
+    def __init__(self, file: IO[bytes], dtype_of: DtypeOf, on_cpu: bool) -> None:
         super().__init__(file, torch.serialization.DEFAULT_PROTOCOL)
         self.storages: dict[object, _Storage] = {}
-        self._dtype_of = dtype_of
+        self._dtype_of, self._on_cpu = dtype_of, on_cpu
         self._viewers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def reducer_override(self, value: Any) -> Any:
@@ -144,7 +152,7 @@ class _StoragePickler(pickle.Pickler):
             stretches = stretches_of(data, data.dtype)
             for each in stretches:
                 each.is_storage = True
-            device = torch.serialization.location_tag(memory)
+            device = "cpu" if self._on_cpu else torch.serialization.location_tag(memory)
             self.storages[key] = _Storage(len(self.storages), dtype, memory.nbytes(), device, stretches)
         return self.storages[key]
 
