@@ -24,6 +24,7 @@ from benchmarks.timing import OURS, Sample, from_all_ranks, on_ranks, take_turns
 __all__ = ["CASES", "measure", "report"]
 
 AT_ONCE, META = "ours, without `overlap`", "`torch_checkpointing`"
+META_CAPTURING = f"{META}, with `state_dict()`"
 _IDLE_SECONDS = 1.5  # as the host would while a GPU runs the passes
 
 
@@ -54,7 +55,7 @@ def measure(case: str, settings: Settings) -> dict[str, Any]:
 
 def _measure(case: str, settings: Settings) -> dict[str, Any]:
     state = State(shapes_of(case, settings.smoke), dim=0)
-    live, versions, manager = as_training_state(state), {}, None
+    live, versions, managers = as_training_state(state), {}, []
     contenders: dict[str, tuple[Callable[[str], Wait], Callable[[], AbstractContextManager[Any]]]] = {
         OURS: (lambda path: sharded_ckpt.save_async(path, live, overlap=True).wait, nullcontext),
         AT_ONCE: (lambda path: sharded_ckpt.save_async(path, live).wait, nullcontext),
@@ -62,8 +63,12 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
     if settings.peers:
         contenders[DCP] = functools.partial(Dcp(1).start_save, state=state), nullcontext
     if settings.peers and importlib.util.find_spec("torch_checkpointing"):
-        manager = importlib.import_module("torch_checkpointing").CheckpointManager()
-        contenders[META] = lambda path: manager.save(path, {"model": state.tensors}).result, manager.lock
+        kept, fresh = managers = [importlib.import_module("torch_checkpointing").CheckpointManager() for _ in range(2)]
+        contenders[META] = lambda path: kept.save(path, {"model": state.tensors}).result, kept.lock
+        contenders[META_CAPTURING] = (
+            lambda path: fresh.save(path, {name: each.state_dict() for name, each in live.items()}).result,
+            fresh.lock,
+        )
     places = {name: Place(settings.folder / str(number)) for number, name in enumerate(contenders)}
 
     def turn(name: str, is_warm_up: bool) -> Sample:
@@ -89,7 +94,7 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
         return sample._replace(seconds=max(from_all_ranks(sum(seconds))))
 
     row = take_turns({name: functools.partial(turn, name) for name in contenders}, settings.rounds)
-    if manager is not None:
+    for manager in managers:
         manager.close()
     sharded_ckpt.load(places[OURS].latest, live)
     state.check(versions[OURS], "an overlapped save")

@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import sys
 import threading
 import types
 from collections import Counter, defaultdict
@@ -114,6 +115,7 @@ def simulate(size: int, folder: Path) -> dict[str, dict[str, int]]:
     vars(dist.distributed_c10d).update(_get_process_group_store=lambda group: store)
     vars(channel).update(_c10d=types.SimpleNamespace(PrefixStore=lambda prefix, each: each.below(prefix)))
     vars(store_team).update(_WARN_AFTER_SECONDS=3600)
+    sys.setswitchinterval(10)  # or thousands of threads do nothing but ask for the GIL
     for owner, name in ((local, "opened"), (local_files.FileReader, "__init__")):
         setattr(owner, name, _counted(getattr(owner, name)))
     groups = [_Group(rank, size) for rank in peers]
