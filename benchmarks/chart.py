@@ -50,7 +50,9 @@ def draw(results: dict[str, Any], stalls: dict[str, Any], path: Path) -> None:
             for slot, ((label, colour), seconds) in enumerate(zip(_COLOURS.items(), times, strict=True)):
                 if seconds:
                     bar = panel.barh(line + (min(slot, 2) - 1) * 0.28, median(seconds), 0.24, color=colour, label=label)
-                    panel.bar_label(bar, fmt="%.3f s" if median(seconds) < 0.1 else "%.2f s", padding=3, fontsize=8.5)
+                    text = "%.3f s" if median(seconds) < 0.1 else "%.2f s"
+                    # It takes torchsnapshot's place, and its bar is too short to show a colour.
+                    panel.bar_label(bar, fmt=f"{text}, {label}" if slot == 3 else text, padding=3, fontsize=8.5)
         size = sum(result["needed_bytes"][WARM]) / 1e6
         panel.set_title(f"{result['tensors']:,} tensors, {size:,.0f} MB", loc="left", fontsize=10, fontweight="bold")
         panel.set(xticks=[], yticks=range(len(_ROWS)), yticklabels=_ROWS.values(), xmargin=0.17, frame_on=False)

@@ -55,7 +55,11 @@ def measure(case: str, settings: Settings) -> dict[str, Any]:
 
 def _measure(case: str, settings: Settings) -> dict[str, Any]:
     state = State(shapes_of(case, settings.smoke), dim=0)
-    live, versions, managers = as_training_state(state), {}, []
+    live, versions, manager = as_training_state(state), {}, None
+
+    def state_dicts() -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in live.items()}
+
     contenders: dict[str, tuple[Callable[[str], Wait], Callable[[], AbstractContextManager[Any]]]] = {
         OURS: (lambda path: sharded_ckpt.save_async(path, live, overlap=True).wait, nullcontext),
         AT_ONCE: (lambda path: sharded_ckpt.save_async(path, live).wait, nullcontext),
@@ -63,12 +67,9 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
     if settings.peers:
         contenders[DCP] = functools.partial(Dcp(1).start_save, state=state), nullcontext
     if settings.peers and importlib.util.find_spec("torch_checkpointing"):
-        kept, fresh = managers = [importlib.import_module("torch_checkpointing").CheckpointManager() for _ in range(2)]
-        contenders[META] = lambda path: kept.save(path, {"model": state.tensors}).result, kept.lock
-        contenders[META_CAPTURING] = (
-            lambda path: fresh.save(path, {name: each.state_dict() for name, each in live.items()}).result,
-            fresh.lock,
-        )
+        manager, kept = importlib.import_module("torch_checkpointing").CheckpointManager(), state_dicts()
+        contenders[META] = lambda path: manager.save(path, kept).result, manager.lock
+        contenders[META_CAPTURING] = lambda path: manager.save(path, state_dicts()).result, manager.lock
     places = {name: Place(settings.folder / str(number)) for number, name in enumerate(contenders)}
 
     def turn(name: str, is_warm_up: bool) -> Sample:
@@ -94,7 +95,7 @@ def _measure(case: str, settings: Settings) -> dict[str, Any]:
         return sample._replace(seconds=max(from_all_ranks(sum(seconds))))
 
     row = take_turns({name: functools.partial(turn, name) for name in contenders}, settings.rounds)
-    for manager in managers:
+    if manager is not None:
         manager.close()
     sharded_ckpt.load(places[OURS].latest, live)
     state.check(versions[OURS], "an overlapped save")
