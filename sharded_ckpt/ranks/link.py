@@ -22,7 +22,7 @@ class Link:
 
     def __init__(self, team: Team, name: str, sender: int, receiver: int) -> None:
         assert isinstance(team, StoreTeam)
-        self._sending = team.rank == sender
+        self._team, self._sending = team, team.rank == sender
         self._peer = receiver if self._sending else sender
         name = f"link/{name}/{sender}-{receiver}"
         # Meeting through the store first means that gloo's timeout never runs while a peer is busy elsewhere.
@@ -38,6 +38,7 @@ class Link:
                     store, end, 2, timeout if address is None else _bound_to(address, timeout)
                 )
         except RuntimeError as error:
+            team.require_store()
             raise RankLostError(
                 f"cannot connect to rank {self._peer} ({error}). "
                 "Set GLOO_SOCKET_IFNAME to a network interface on which the ranks reach each other."
@@ -65,6 +66,7 @@ class Link:
 
     def _lost(self, error: RuntimeError) -> CheckpointError:
         time.sleep(0.5)  # a peer that hung up because of an error of its own has the better explanation
+        self._team.require_store()
         return RankLostError(f"lost the connection to rank {self._peer} ({error}). See that rank's log.")
 
 

@@ -98,6 +98,10 @@ class StoreTeam(Team):
     def private_store(self, name: str) -> AbstractContextManager[Any]:
         return self.channel.private_store(self._key(name))
 
+    def require_store(self) -> None:
+        """Call before blaming a peer: when the store's host dies, connections between other ranks fail too."""
+        self._has("verdict")
+
     def forget_later(self, keys: Sequence[str]) -> None:
         self._own_keys.extend(self._key(key) for key in keys)
 

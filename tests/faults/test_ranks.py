@@ -9,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import sharded_ckpt
+from sharded_ckpt.ranks import assembly
 from sharded_ckpt.ranks.link import Link
 from sharded_ckpt.ranks.store_team import StoreTeam
 from sharded_ckpt.storage import local
@@ -114,6 +115,35 @@ def test_a_rank_that_dies_or_is_stopped_in_any_phase_is_named_in_time(tmp_path, 
     cases = [*((phase, 1) for phase in PHASES), ("save: writing", 0), ("load: sending", 0)]
     with ThreadPoolExecutor(4) as pool:  # most of each case is waiting
         list(pool.map(case, *zip(*cases, strict=True)))
+
+
+def test_rank_0_is_named_if_it_dies_while_two_others_connect(tmp_path):
+    def job():
+        rank, gone = dist.get_rank(), tmp_path / "gone"
+        team = assembly.form_team("load", {"timeout": 60})
+        team._tick = 3  # as with thousands of ranks, the store is looked at only now and then
+
+        def connect(*_):
+            (tmp_path / f"connecting {rank}").touch()
+            while not gone.exists():
+                time.sleep(0.01)
+            time.sleep(0.3)
+            raise RuntimeError("Connection reset by peer")
+
+        def meet():
+            with team.guarded():
+                team.begin()
+                while rank == 0:
+                    if len(list(tmp_path.glob("connecting*"))) == 2:
+                        gone.touch()
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    time.sleep(0.01)
+                Link(team, "test", 1, 2)
+
+        dist.ProcessGroupGloo = connect
+        return error_of(meet)
+
+    assert "Check that rank 0 is still running" in the_same(ranks.run(3, job, may_die=[0])[1:])
 
 
 @pytest.mark.parametrize("absent", [0, 1])
