@@ -58,7 +58,8 @@ with sharded_ckpt.Checkpointer(folder / "durable", every=10, keep=2, **options) 
         optimizer.step()
         optimizer.zero_grad()
         if rank == 0:
-            print(f"attempt {attempt} step {step} loss {loss.item():.8f}", flush=True)
+            # One write for the whole line, so that the line of a background save cannot land inside it.
+            print(f"attempt {attempt} step {step} loss {loss.item():.8f}\n", end="", flush=True)
         checkpoints.step(step, state)
 
 dist.destroy_process_group()

@@ -37,7 +37,12 @@ class _FallbackHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(log.handlers) == 1 and not (log.propagate and logging.getLogger().handlers):
-            print(f"sharded_ckpt: {record.getMessage()}", file=sys.stderr, flush=True)
+            print_line(record.getMessage())
+
+
+def print_line(message: str) -> None:
+    """Write the line and its end at once. Launchers leave output unbuffered, and the ranks share one stream."""
+    print(f"sharded_ckpt: {message}\n", end="", file=sys.stderr, flush=True)
 
 
 def show_log() -> None:

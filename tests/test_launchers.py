@@ -1,5 +1,7 @@
 """`SHARDED_CKPT` alone switches on a script that imports nothing of ours, whatever launches it."""
 
+import re
+
 import pytest
 
 import sharded_ckpt
@@ -58,5 +60,5 @@ assert not hasattr(accelerate.Accelerator.save_state, "__wrapped__")
 print("LOADED", sorted(name for name in sys.modules if name.partition(".")[0].endswith("_ckpt")))
 """
     output = ranks.command(["python", "-c", script], tmp_path, SHARDED_CKPT="0")
-    assert "sharded_ckpt.api" not in output.partition("LOADED")[2]
-    assert "lightning_ckpt" not in output.partition("LOADED")[2]
+    loaded = re.search("LOADED (.*)", output)[1]
+    assert "sharded_ckpt.api" not in loaded and "lightning_ckpt" not in loaded

@@ -44,13 +44,13 @@ def accelerate(ranks: int, *checkpoint: str) -> list[str]:
 
 def run(command: list[str], folder: str, ranks: int, verb: str) -> tuple[dict[str, list], str]:
     """The job's losses and rows by step, and what its log says about its first save or load."""
-    job = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    job = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     result, line = (
-        re.search(r"^RESULT (.*)", job.stdout, re.M),
-        re.search(rf"sharded_ckpt: {verb} .*?: (.*)", job.stdout),
+        re.search(r"RESULT (.*)", job.stdout),
+        re.search(rf"sharded_ckpt: {verb} .*?: (.*)", job.stderr),
     )
     if job.returncode or result is None or line is None or json.loads(result[1])["world_size"] != ranks:
-        sys.exit(f"{job.stdout}\nThis job failed: {' '.join(command)}")
+        sys.exit(f"{job.stdout}{job.stderr}\nThis job failed: {' '.join(command)}")
     return json.loads(result[1])["steps"], line[1]
 
 

@@ -38,4 +38,4 @@ def optimizer_and_scheduler(model: torch.nn.Module) -> tuple[torch.optim.AdamW, 
 
 def report(steps: dict[int, tuple[float, list[int]]], world_size: int) -> None:
     """Each step's loss, and the rows that all ranks trained on."""
-    print("RESULT", json.dumps({"world_size": world_size, "steps": steps}), flush=True)
+    print(f"RESULT {json.dumps({'world_size': world_size, 'steps': steps})}\n", end="", flush=True)

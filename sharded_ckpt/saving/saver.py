@@ -22,7 +22,7 @@ from sharded_ckpt.options import Given, Options, as_switch
 from sharded_ckpt.ranks.assembly import begin, form_team, together
 from sharded_ckpt.ranks.channel import excuse_this_rank
 from sharded_ckpt.ranks.team import Team
-from sharded_ckpt.reporting import log, warn
+from sharded_ckpt.reporting import log, print_line, warn
 from sharded_ckpt.saving.agree import KnownPlans
 from sharded_ckpt.saving.capture import CapturedState, capture_state
 from sharded_ckpt.saving.clock import Clock
@@ -323,7 +323,7 @@ def _settle_at_exit() -> None:
     if (error := saver.collect_error()) is None:
         return
     with suppress(OSError, ValueError):  # the stream may be closed
-        print(f"sharded_ckpt: a background save failed. {error}", file=sys.stderr, flush=True)
+        print_line(f"a background save failed. {error}")
     if multiprocessing.parent_process() is not None:
         raise SystemExit(1)
     if sys.platform != "linux":

@@ -1,12 +1,14 @@
 """Each kind of failure has a class of its own, the same on every rank."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import sharded_ckpt
+from sharded_ckpt import reporting
 from tests.storage.states import data_file, flip_bit, loaded_step, never_commit, nodes, on_rank_0, save
 from tests.support import ranks
 from tests.support.ranks import the_same
@@ -83,3 +85,10 @@ def test_a_load_during_an_overwrite_gets_the_old_checkpoint_or_the_new(tmp_path,
         return loaded_step(tmp_path / "1")
 
     assert the_same(ranks.run(2, job)) == (1 if files_are_held else 3)
+
+
+def test_a_log_line_is_one_write_so_that_ranks_do_not_mix_their_lines(monkeypatch):
+    writes = []
+    monkeypatch.setattr("sys.stderr", SimpleNamespace(write=writes.append, flush=lambda: None))
+    reporting.print_line("Saved")
+    assert [each for each in writes if each] == ["sharded_ckpt: Saved\n"]

@@ -270,7 +270,7 @@ def test_the_recipe_is_signalled_killed_and_loses_a_disk(tmp_path):
         port = f"--master-port={ranks.free_port()}"
         launcher = ["torchrun", "--nproc-per-node=2", "--max-restarts=2", "--master-addr=127.0.0.1", port]
         output = ranks.command([*launcher, ranks.ROOT / "examples/restarting_loop.py", folder, *more], tmp_path)
-        return re.findall(r"attempt (\d) step (\d+) loss (\S+)", output)
+        return re.findall(r"attempt (\d) step (\d+) loss (\d+\.\d{8})", output)
 
     expected, found = losses("calm"), losses("rough", "--interrupt")
     assert {each[1:] for each in found} == {each[1:] for each in expected} and len(expected) == 12

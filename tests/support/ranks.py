@@ -178,7 +178,7 @@ def our_warnings():
 
 
 def command(arguments, cwd, *, status=0, timeout=400, **variables):
-    """Run a program of this environment, such as `python` or `accelerate`, and return all that it printed."""
+    """Run a program of this environment, such as `python` or `accelerate`, and return its stdout, then its stderr."""
     program, *rest = map(str, arguments)
     environment = {**os.environ, **NO_DNS, "MASTER_PORT": str(free_port()), **variables}
     # In a session of its own, so that a launcher's workers can be ended with it.
@@ -187,14 +187,14 @@ def command(arguments, cwd, *, status=0, timeout=400, **variables):
         cwd=cwd,
         env={name: value for name, value in environment.items() if value is not None},
         stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        stderr=subprocess.PIPE,  # apart, so that a log line cannot land inside a printed one
         text=True,
         start_new_session=True,
     ) as process:
         try:
-            output, _ = process.communicate(timeout=timeout)
+            output = "".join(process.communicate(timeout=timeout))
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == status, output[-6000:]
+    assert process.returncode == status, f"{output[:3000]}\n...\n{output[-6000:]}"
     return output
