@@ -2,8 +2,17 @@
 
 import random
 
+import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler, Sampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    get_worker_info,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.support.training import rank_and_size
@@ -25,7 +34,8 @@ class Numbers:
 
     def __getitem__(self, index):
         self.loaded.append(index)
-        return {"x": float(index) + self.noise * (torch.rand(()).item() + random.random()) / 4}
+        drawn = torch.rand(()).item() + random.random() + (np.random.rand() if get_worker_info() else 0)
+        return {"x": float(index) + self.noise * drawn / 4}
 
 
 class OwnSampler(Sampler):
@@ -76,7 +86,7 @@ class Stream(IterableDataset):
     """All of the numbers, shared out among workers."""
 
     def __iter__(self):
-        worker = torch.utils.data.get_worker_info()
+        worker = get_worker_info()
         numbers = range(SAMPLES) if worker is None else range(worker.id, SAMPLES, worker.num_workers)
         return ({"x": float(each)} for each in numbers)
 

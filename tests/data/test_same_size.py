@@ -35,11 +35,11 @@ def test_a_resume_from_any_step_is_bit_identical(tmp_path, host, size):
             6 if "split" in kind else 4 if host == "bare" else 12 // size // accumulation,
             accumulation,
             length=54,
-            noise=not has_workers,
+            noise=not has_workers or host != "bare",  # test_worker_streams.py has that one
         )
         whole = HOSTS[host](replace(leg, saves_all=True))
         ends = [each.number for each, following in itertools.pairwise(whole) if each.epoch < following.epoch]
-        steps = {1, 2, ends[0] - 1, ends[0], ends[0] + 2} if not has_workers else {2, ends[0]}
+        steps = {1, 2, ends[0] - 1, ends[0], ends[0] + 2} if not has_workers else {1, ends[0]}
         return [step for step in sorted(steps) if HOSTS[host](replace(leg, resume=step)) != whole[step:]]
 
     for inexact in ranks.run(size, lambda: {kind: compare(kind) for kind in LOADERS[host]}, timeout=400):

@@ -55,6 +55,7 @@ class IndexBatches(Iterator[Any]):
         self._is_positioned_by_the_script = saved is not None and _may_position_itself(stack, saved)
         self._to_skip = record.start.batches
         self.inner: Any = None
+        self.is_held = False  # it seems empty, so that workers start with no task
         if saved is None:
             record.start.order = stack.next_order()
             with self._generators.watched(record.start.draws.setdefault("sampler", {})):
@@ -68,6 +69,8 @@ class IndexBatches(Iterator[Any]):
                 self.inner = iter(stack.top)
 
     def __next__(self) -> Any:
+        if self.is_held:
+            raise StopIteration
         if not self.has_begun:
             self.has_begun = True
             self._batches = self._begin() if self._saved is None else self._resume(self._saved)
@@ -94,7 +97,8 @@ class IndexBatches(Iterator[Any]):
     def _resume(self, saved: Position) -> Iterator[Any]:
         record, drawn = self._record, saved.draws.get("first", {})
         is_same_leg = len(saved.legs) == len(record.start.legs)
-        checks = saved.checks if is_same_leg and saved.rank == global_rank() else {}
+        # A loader that goes on from its own state never makes the batches that were checked.
+        checks = saved.checks if is_same_leg and saved.rank == global_rank() and saved.own_state is None else {}
         skip = record.skipped = 0 if saved.own_state is not None else self._to_skip
         with self._generators.replayed(drawn if self.inner is not None else drawn | saved.draws.get("sampler", {})):
             batches = self.inner if self.inner is not None else self._from_order(saved, is_verified=is_same_leg)

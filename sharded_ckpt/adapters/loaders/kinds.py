@@ -25,6 +25,10 @@ def iterates_as_stock(loader: Any) -> bool:
     return is_loader(loader) and _has_methods_of(loader, (DataLoader, _stateful_loader()), "__iter__")
 
 
+def starts_workers_as_stock(loader: Any) -> bool:
+    return bool(loader.num_workers) and _has_methods_of(loader, (DataLoader, _stateful_loader()), "_get_iterator")
+
+
 def is_torchdatas(loader: Any) -> bool:
     return _has_methods_of(loader, (_stateful_loader(),), "state_dict", "load_state_dict")
 

@@ -12,13 +12,20 @@ import numpy as np
 import torch
 import xxhash
 
-from sharded_ckpt.adapters.loaders.position import Position, States
+from sharded_ckpt.adapters.loaders.position import Position, States, WorkerStreams
 from sharded_ckpt.adapters.loaders.sampler_state import Generators, global_states
 from sharded_ckpt.adapters.loaders.training_pass import Visit
+from sharded_ckpt.adapters.loaders.worker_streams import streams_of
 from sharded_ckpt.memory import bytes_of
+from sharded_ckpt.reporting import warn
 from sharded_ckpt.state.tree import MAX_TREE_DEPTH
 
 _RECENT_BATCHES = 256  # more than workers fetch ahead
+_OTHER_AUGMENTATIONS = (
+    "The loader's workers draw random numbers, and the checkpoint does not have their streams. The samples are right, "
+    "but their augmentations differ from an uninterrupted run's. Keep num_workers as it was, and in your own loop "
+    "use sharded_ckpt.Checkpointer, or save once before the loop."
+)
 
 
 class PassRecord(Visit):
@@ -45,6 +52,7 @@ class PassRecord(Visit):
         self.lookahead, self.indices = lookahead, deque(self.indices, lookahead + _RECENT_BATCHES)
         self.own_states: deque[tuple[int | None, Any]] = deque(maxlen=lookahead + 2)  # None: at the end
         self.fetch_draws: deque[tuple[int, States]] = deque(maxlen=lookahead + 1)
+        self.worker_streams: deque[tuple[int, WorkerStreams | None]] = deque(maxlen=lookahead + 2)
 
     def position(self, count: int) -> Position:
         """As it was after this many batches."""
@@ -54,6 +62,7 @@ class PassRecord(Visit):
         return msgspec.structs.replace(
             self.start.with_batches(count),
             checks=checks,
+            workers=dict(self.worker_streams).get(count),
             own_state=dict(self.own_states).get(count),
             fetched_ahead=(self.count - count, drawn) if drawn and self.count > count else None,
         )
@@ -71,6 +80,7 @@ class CountedBatches(Iterator[Any]):
         self._as_made, record.iterator = batches, weakref.ref(self)
         self._refetches, self._refetch_streams = fetched_ahead or (0, States())
         self.watches_draws = False
+        self.lacks_worker_streams = False  # which matters only if its workers turn out to draw
         self.before_first: Callable[[], Iterator[Any]] | None = None  # gives the batches in place of the above
 
     def __next__(self) -> Any:
@@ -85,6 +95,10 @@ class CountedBatches(Iterator[Any]):
             record.keep_own_state(self._loader)
             raise
         record.note_batch()
+        record.worker_streams.append((record.count, streams := streams_of(self._batches)))
+        if self.lacks_worker_streams and streams is not None:
+            self.lacks_worker_streams = False
+            warn(_OTHER_AUGMENTATIONS)
         record.keep_own_state(self._loader)
         return batch
 

@@ -44,6 +44,11 @@ class Order(msgspec.Struct):
     seed: int | None = None  # of a DistributedSampler's permutation on top
 
 
+class WorkerStreams(msgspec.Struct, frozen=True):
+    next_worker: int  # to be given a batch
+    streams: list[bytes]  # for each worker, the global generators that it has drawn from, in MessagePack
+
+
 class Position(msgspec.Struct):
     rank: int
     part: int
@@ -60,6 +65,7 @@ class Position(msgspec.Struct):
     order: Order | None = None
     checks: dict[int, int] = {}  # by a batch's number in the last leg, its digest
     fetched_ahead: tuple[int, States] | None = None  # how many batches, and the global streams before that
+    workers: WorkerStreams | None = None
     own_state: Any = None  # a StatefulDataLoader's, where it knows more than we do
     obstacle: str = ""  # why the epoch cannot go on
 

@@ -10,10 +10,15 @@ import msgspec
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from sharded_ckpt.adapters.loaders import indexed, stream_pass, under_way
-from sharded_ckpt.adapters.loaders.kinds import is_torchdatas, iterates_as_stock
+from sharded_ckpt.adapters.loaders import indexed, stream_pass, under_way, worker_streams
+from sharded_ckpt.adapters.loaders.kinds import (
+    is_torchdatas,
+    iterates_as_stock,
+    starts_workers_as_stock,
+    untracked_class,
+)
 from sharded_ckpt.adapters.loaders.passes import CountedBatches, PassRecord
-from sharded_ckpt.adapters.loaders.position import Leg, Position, States, cannot_resume
+from sharded_ckpt.adapters.loaders.position import Leg, Position, States, WorkerStreams, cannot_resume
 from sharded_ckpt.adapters.loaders.sampler_state import (
     Generators,
     global_streams_kept,
@@ -58,6 +63,8 @@ class LoaderTracker:
         self._records: list[PassRecord] = []
         self._resumed: tuple[Position, PassRecord] | None = None  # until that pass proves to be more than a look
         self._newest_indices: PassRecord | None = None
+        self._saved_workers: WorkerStreams | None = None  # until the next iterator has started its own
+        self._holds_indices = False
         self._first_integers = integers_of(self._holders(self.view()))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,6 +113,8 @@ class LoaderTracker:
         if (record := self.newest_record) and record.needs_own_state and not is_datasets_stream(view.dataset):
             kept = record.own_states
             position.own_state = kept[-1][1] if kept else self.loader.state_dict()
+        if getattr(self.loader, "persistent_workers", False):
+            position.workers = worker_streams.streams_of(self.loader._iterator)
         return position
 
     def position_at_start(self) -> Position:
@@ -148,6 +157,8 @@ class LoaderTracker:
         if saved.division != view.division:
             counters = {name: value for name, value in saved.counters.items() if is_epoch(name) or is_seed(name)}
             saved = msgspec.structs.replace(saved, counters=counters, fetched_ahead=None)
+        if saved.workers and not (is_own and len(saved.workers.streams) == getattr(self.loader, "num_workers", 0)):
+            saved = msgspec.structs.replace(saved, workers=None)
         if saved.was_met_late and saved.rank == global_rank():
             now = integers_of(view.layers)
             counters = {name: value for name, value in saved.settings.items() if now.get(name) == 0}
@@ -208,8 +219,11 @@ class LoaderTracker:
         if is_second_try and self.on_passes_restored is not None:
             self.on_passes_restored(self._passes)
         record.expect(self.lookahead)
+        record.worker_streams.append((record.count, worker_streams.streams_of(inner)))
         batches = CountedBatches(self.loader, record, inner, None if saved is None else saved.fetched_ahead)
         batches.watches_draws = self.is_prefetched and not getattr(self.loader, "num_workers", 0)
+        if saved is not None and saved.batches and saved.division == view.division and not global_rank():
+            batches.lacks_worker_streams = saved.workers is None
         if isinstance(view, StreamView) and saved is not None:
             self._is_stream_waiting = True
             batches.before_first = functools.partial(self._resume_stream, view, record, saved, start)
@@ -234,6 +248,7 @@ class LoaderTracker:
                 self.loader.next_iter_state = saved.own_state  # and not what a host or the script has loaded as well
             with global_streams_kept():
                 generators.set(drawn := saved.draws.get("loader", {}))
+                self._saved_workers = saved.workers
                 inner = start()
         record = self._newest_indices or self._new_record(view, None)
         if self._newest_indices is None:  # its workers were at work before the loader was tracked
@@ -241,12 +256,29 @@ class LoaderTracker:
         record.start.draws["loader"] = drawn
         return record, inner
 
+    def new_iterator(self, stock: Callable[[], Any], *, is_idle: bool = False) -> Any:
+        """In place of the loader's `_get_iterator`. The workers of an idle one are given no batch to make."""
+        loader, saved, self._saved_workers = self.loader, self._saved_workers, None
+        if not starts_workers_as_stock(loader) or not isinstance(self.view(), SamplerStack):
+            return stock()
+        # torchdata finds the next worker by itself, if it is given its own state.
+        is_held = self._holds_indices = saved is not None and getattr(loader, "next_iter_state", None) is None
+        try:
+            iterator = worker_streams.start_workers(loader, stock, saved)
+        finally:
+            self._holds_indices = False
+        if is_held and not is_idle:
+            iterator._sampler_iter.is_held = False
+            worker_streams.send_first_tasks(iterator)
+        return iterator
+
     def index_batches(self) -> Iterator[Any]:
         """A loader may ask for these several times as a pass begins, and uses the last."""
         view, saved = self.view(), self._pending if self._pending is not None and self._pending.in_epoch else None
         assert isinstance(view, SamplerStack)
         record = self._newest_indices = self._new_record(view, saved)
         batches = indexed.IndexBatches(view, record, saved)
+        batches.is_held = self._holds_indices
         if has_own_state(batches.inner):
             batches.__class__ = indexed.StatefulIndexBatches
         return batches
@@ -300,7 +332,9 @@ class LoaderTracker:
             with global_streams_kept():
                 if own_state is not None:
                     loader.load_state_dict(own_state)
-                iterator = loader._get_iterator()
+                self._saved_workers = saved.workers if is_persistent else None
+                stock = functools.partial(untracked_class(loader)._get_iterator, loader)
+                iterator = self.new_iterator(stock, is_idle=True)
             loader._iterator = iterator if is_persistent else None
             Generators(holders).set(saved.generators)
         elif saved.in_epoch:

@@ -57,6 +57,10 @@ def _tracked_class(kind: Any) -> type:
             return sampler
         return (_TrackedStatefulSampler if has_own_state(sampler) else _TrackedSampler)(tracker, sampler)
 
+    def get_iterator(self: Any) -> Any:
+        stock, tracker = functools.partial(kind._get_iterator, self), tracker_of(self)
+        return stock() if tracker is None else tracker.new_iterator(stock)
+
     def state_dict(self: Any) -> Any:
         stock, tracker = functools.partial(kind.state_dict, self), tracker_of(self)
         return stock() if tracker is None or not is_torchdatas(self) else tracker.own_state(stock)
@@ -66,6 +70,7 @@ def _tracked_class(kind: Any) -> type:
         return _blank, (kind,), {name: value for name, value in state.items() if name != _TRACKER}
 
     methods = {"__iter__": iterate, "_index_sampler": property(index_sampler), "__reduce_ex__": reduce}
+    methods |= {"_get_iterator": get_iterator}
     methods |= {"state_dict": state_dict} if has_own_state(kind) else {}
     names = {"_untracked": kind, "__module__": kind.__module__, "__qualname__": kind.__qualname__}
     # A metaclass is how a class is pickled as another, which Accelerate's loaders need.
