@@ -1,10 +1,13 @@
 """What has been logged so far. Plateau schedulers and early stopping read it at the end of the epoch."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+
+from sharded_ckpt.integration.state import map_leaves
 
 _ARGUMENTS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute")
 
@@ -21,12 +24,12 @@ def restore_values(trainer: Any, stored: dict[str, Any]) -> None:
 
 
 def running_totals(trainer: Any) -> dict[str, Any]:
-    """Of what is logged with `on_epoch`. A torchmetrics object that keeps every sample is left out."""
+    """Of what is logged with `on_epoch`."""
     totals = {}
     for key, result in trainer.fit_loop.epoch_loop._results.valid_items():
         metric = result if result.is_tensor else result.value
         states = {name: getattr(metric, name) for name in metric._defaults}
-        if result.meta.on_epoch and states and all(isinstance(each, torch.Tensor) for each in states.values()):
+        if result.meta.on_epoch and states:
             arguments = {name: getattr(result.meta, name) for name in _ARGUMENTS}
             arguments |= {"reduce_fx": result.meta.reduce_fx.__name__, "sync_dist": result.meta.sync.should}
             totals[key] = {"arguments": arguments, "states": {name: _plain(each) for name, each in states.items()}}
@@ -75,14 +78,23 @@ class RestoredTotals:
 
     def _fill(self, metric: Any, stored: dict[str, Any]) -> Any:
         for name in stored["states"].keys() & metric._defaults.keys():
-            setattr(metric, name, _tensor(stored["states"][name], self._trainer.strategy.root_device))
+            stays_on_cpu = metric.compute_on_cpu and isinstance(metric._defaults[name], list)
+            device = "cpu" if stays_on_cpu else self._trainer.strategy.root_device
+            setattr(metric, name, _tensor(stored["states"][name], device))
         metric._update_count = max(1, metric._update_count)
         return metric
 
 
-def _plain(tensor: torch.Tensor) -> tuple[str, Any]:
-    return str(tensor.dtype).removeprefix("torch."), tensor.tolist()
+def _plain(state: torch.Tensor | list[Any]) -> tuple[str, Any] | bytes:
+    """Plain values stay each rank's own. A metric such as AUROC keeps a list, with a tensor for each batch."""
+    if isinstance(state, torch.Tensor):
+        return str(state.dtype).removeprefix("torch."), state.tolist()
+    own = map_leaves(state, lambda leaf: leaf.detach().to("cpu", copy=True) if torch.is_tensor(leaf) else leaf)
+    torch.save(own, file := io.BytesIO())
+    return file.getvalue()
 
 
-def _tensor(stored: tuple[str, Any], device: torch.device) -> torch.Tensor:
+def _tensor(stored: tuple[str, Any] | bytes, device: torch.device | str) -> Any:
+    if isinstance(stored, bytes):
+        return torch.load(io.BytesIO(stored), map_location=device, weights_only=True)
     return torch.tensor(stored[1], dtype=getattr(torch, stored[0]), device=device)

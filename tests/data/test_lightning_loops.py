@@ -23,16 +23,17 @@ class Events(pl.LightningModule):
         torch.manual_seed(0)
         self.backbone, self.head = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4)), nn.Linear(4, 1)
         self.mean, self.monitor, self.events = torchmetrics.MeanMetric(), monitor, []
+        self.rank_correlation = torchmetrics.SpearmanCorrCoef()  # which keeps every sample
         self.loaders = loaders or (lambda: DataLoader(range(8), 2, shuffle=True))
 
     def training_step(self, batch):
         parts = [each for each in (batch if isinstance(batch, list) else [batch]) if each is not None]
         loss = self.head(self.backbone(torch.cat(parts)[:, None].float())).square().mean()
         self.mean(1.0 + self.global_step)
-        (
-            self.log("rising", 1.0 + self.global_step, on_epoch=True, batch_size=1),
-            self.log("mean", self.mean, on_epoch=True),
-        )
+        self.rank_correlation.update(parts[0].float(), (parts[0] * 3 + self.global_step).float() % 5)
+        self.log("rising", 1.0 + self.global_step, on_epoch=True, batch_size=1)
+        self.log("mean", self.mean, on_epoch=True)
+        self.log("correlation", self.rank_correlation, on_step=False, on_epoch=True)
         rates = [group["lr"] for group in self.optimizers().param_groups]
         self.events.append(
             ("batch", self.current_epoch, self.global_step, torch.cat(parts).tolist(), rates, loss.item())
@@ -49,9 +50,8 @@ class Events(pl.LightningModule):
         self.events.append(("epoch", self.current_epoch))
 
     def on_train_epoch_end(self):
-        self.events.append(
-            ("ended", *(self.trainer.callback_metrics[name].item() for name in ("rising_epoch", "mean_epoch")))
-        )
+        names = ("rising_epoch", "mean_epoch", "correlation")
+        self.events.append(("ended", *(self.trainer.callback_metrics[name].item() for name in names)))
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD([each for each in self.parameters() if each.requires_grad], lr=0.01, momentum=0.5)
