@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_ckpt.plugin import ShardedCheckpointIO
-from lightning_ckpt.shared_strategy import Checkpointing, is_on_the_web, is_too_large_to_copy
+from lightning_ckpt.plugin import ShardedCheckpointIO, is_on_the_web
+from lightning_ckpt.shared_strategy import Checkpointing, is_too_large_to_copy
 from sharded_ckpt import Checkpointer, CheckpointError
 from sharded_ckpt.integration.checkpoints import PathLike, Status, as_text, warn
 from sharded_ckpt.integration.state import LiveState, contains, is_live, is_sharded, walk, with_aliases

@@ -149,7 +149,7 @@ class FitResume:
                 assert self._loaders is not None
                 self._loaders.start(fetcher)
         stock(loop, fetcher)
-        fit_loop._restarting = loop._restarting = loop.val_loop._restarting = False
+        loop._restarting = loop.val_loop._restarting = False
         if self.is_in_epoch and self._batch_end_is_due:
             self._trainer.strategy._streams_before_validation = GlobalStreams().state_dict()
             with shadowed(loop, _should_check_val_fx=lambda _: self._validation_is_due):
@@ -161,6 +161,7 @@ class FitResume:
 
     def end_epoch(self, stock: Callable[[Any], None]) -> None:
         fit_loop, epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_progress.current.processed
+        fit_loop._restarting = False  # or Lightning would not step the plateau schedulers
         try:
             with nullcontext() if self._totals is None else self._totals.at_epoch_end():
                 stock(fit_loop)

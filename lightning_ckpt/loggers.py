@@ -23,7 +23,14 @@ def scan(stock: Callable[..., list[Any]], callback: Any, logged_at: dict[str, fl
     return stock(callback, logged_at) + new
 
 
+def _has_folders(callback: Any) -> bool:
+    return bool(scan(lambda *_: [], callback, {}))
+
+
 def log_to_wandb(stock: Callable[..., None], logger: Any, callback: Any) -> None:
+    if not _has_folders(callback):
+        stock(logger, callback)
+        return
     import wandb
 
     add_file = wandb.Artifact.add_file
@@ -36,6 +43,9 @@ def log_to_wandb(stock: Callable[..., None], logger: Any, callback: Any) -> None
 
 
 def log_to_mlflow(stock: Callable[..., None], logger: Any, callback: Any) -> None:
+    if not _has_folders(callback):
+        stock(logger, callback)
+        return
     client = logger.experiment
     log_file = client.log_artifact
 

@@ -80,12 +80,17 @@ class ShardedCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        given, place = trusting(self._host, weights_only), self._host.folder(path)
+        given = trusting(self._host, weights_only)
+        is_safe = self._host.with_options(**given).options.weights_only
+        if is_on_the_web(path):  # downloaded whole and kept, as on stock, since a web server may not give parts
+            return torch.hub.load_state_dict_from_url(
+                str(path), map_location=map_location or "cpu", weights_only=is_safe
+            )
+        place = self._host.folder(path)
         saver.settle()
         if place.kind() != "file" or place.name.endswith(".safetensors"):
             return cast(dict[str, Any], moved(sharded_ckpt.read(path, **given), map_location))
         with verified_file(place) as ours, fsspec.open(place.path, **self._host.options.storage_options) as stock:
-            is_safe = self._host.with_options(**given).options.weights_only
             return cast(dict[str, Any], torch.load(ours or stock, map_location or "cpu", weights_only=is_safe))
 
     def remove_checkpoint(self, path: PathLike) -> None:
@@ -93,6 +98,10 @@ class ShardedCheckpointIO(CheckpointIO):
 
     def teardown(self) -> None:
         saver.settle()
+
+
+def is_on_the_web(path: object) -> bool:
+    return str(path).startswith(("http://", "https://"))
 
 
 def with_default_trust(host: HostCheckpoints, lightning_version: str) -> HostCheckpoints:

@@ -8,12 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_ckpt import preemption
+from lightning_ckpt.shared_strategy import package_of
 from lightning_ckpt.trainer_strategy import REQUEUE_FILE, is_on
 from sharded_ckpt.integration.checkpoints import REPLACEMENT_SUFFIX, HostCheckpoints, Status, warn
 
 # A kill may come between a save's commit and its taking the place of a file.
 _OR_ITS_REPLACEMENT = f"(?:{re.escape(REPLACEMENT_SUFFIX)})?"
 _NEWEST = "newest"
+_NO_LAST = (
+    'ckpt_path="last" found no checkpoint. No checkpoint will be loaded. ModelCheckpoint(save_last=True) writes one.'
+)
 
 
 class _Unresolved(str):
@@ -64,16 +68,23 @@ def _resolve(connector: Any, path: _Unresolved) -> Any:
             return None  # stock would choose the save that never finished
     places = [(each.dirpath, re.escape(os.path.basename(each.ckpt_path))) for each in _exception_checkpoints(trainer)]
     if path.requested == "last" or (path.requested is None and places and trainer.state.fn == "fit"):
-        places += [
-            (each.dirpath, f"{each.CHECKPOINT_NAME_LAST}.*{re.escape(each.FILE_EXTENSION)}")
-            for each in trainer.checkpoint_callbacks
-            if hasattr(each, "_find_last_checkpoints")
-        ]
+        places += [place for each in trainer.checkpoint_callbacks for place in _places_of_last(each, trainer)]
         found = _newest(host, places, will_save=trainer.state.fn == "fit")
         if found is None and trainer.is_global_zero:
-            warn('ckpt_path="last" found no checkpoint, so none is loaded. ModelCheckpoint(save_last=True) writes one.')
+            warn(_NO_LAST)
         return found
     return path.look_up()  # there is nothing on disk to disagree about
+
+
+def _places_of_last(callback: Any, trainer: Any) -> list[tuple[Any, str]]:
+    """Folders, each with a pattern of names. A subclass may look for its last checkpoints in its own way."""
+    if (find := getattr(callback, "_find_last_checkpoints", None)) is None:
+        return []
+    if getattr(find, "__qualname__", "") == "ModelCheckpoint._find_last_checkpoints" and package_of(find):
+        return [(callback.dirpath, f"{callback.CHECKPOINT_NAME_LAST}.*{re.escape(callback.FILE_EXTENSION)}")]
+    seen = list(map(os.fspath, find(trainer)))
+    paths = trainer.strategy._host.decide("find the last checkpoint", seen, lambda each: sorted(set().union(*each)))
+    return [(os.path.dirname(path) or ".", re.escape(os.path.basename(path))) for path in paths]
 
 
 def _newest(host: HostCheckpoints, places: list[tuple[Any, str]], *, will_save: bool) -> str | None:

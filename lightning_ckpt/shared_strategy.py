@@ -178,11 +178,7 @@ def innermost(plugin: Any) -> Any:
     return innermost(plugin.checkpoint_io) if is_async(plugin) else plugin
 
 
-def is_on_the_web(path: object) -> bool:
-    return str(path).startswith(("http://", "https://"))
-
-
-def package_of(kind: type) -> str:
+def package_of(kind: type | Callable[..., Any]) -> str:
     packages = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
     return next((package for package in packages if kind.__module__.startswith(f"{package}.")), "")
 

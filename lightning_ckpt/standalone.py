@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_ckpt.plugin import ShardedCheckpointIO, moved, trusting, with_default_trust
-from lightning_ckpt.shared_strategy import is_on_the_web
+from lightning_ckpt.plugin import ShardedCheckpointIO, is_on_the_web, moved, trusting, with_default_trust
 from sharded_ckpt.integration.checkpoints import saver
 from sharded_ckpt.integration.patching import shadowed, version_of
 from sharded_ckpt.integration.resume import Resume

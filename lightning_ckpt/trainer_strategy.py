@@ -13,8 +13,9 @@ from torch import nn
 from lightning_ckpt import fit_progress
 from lightning_ckpt.fit_resume import FitResume
 from lightning_ckpt.hooks_view import ViewOfAResume, ViewOfASave
+from lightning_ckpt.plugin import is_on_the_web
 from lightning_ckpt.safe_points import SafePoints
-from lightning_ckpt.shared_strategy import PATIENCE_SECONDS, Checkpointing, is_on_the_web, is_too_large_to_copy
+from lightning_ckpt.shared_strategy import PATIENCE_SECONDS, Checkpointing, is_too_large_to_copy
 from lightning_ckpt.train_loaders import loaders_of
 from lightning_ckpt.unfreezing import FrozenParts
 from sharded_ckpt import CheckpointError

@@ -75,7 +75,7 @@ def read(path: PathLike, **options: Any) -> dict[Any, Any]:
             saver.follow(loading.checkpoint.source)
             plan = LoadPlan()
             tree: dict[Any, Any] = plan.materialize(loading.tree(team, None, as_saved=False))
-            loading.carry_out(team, plan, strict=False, live=False)
+            loading.carry_out(team, plan, live=False)
         return tree
 
     return retry_if_overwritten(path, alone(options), attempt)

@@ -5,6 +5,7 @@ parameter. Any other use of a stored tensor, or of a parameter that is still to 
 """
 
 import inspect
+import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -32,14 +33,16 @@ class Incompatible(NamedTuple):
 
 
 class _StrictProbe(int):
-    """Passed as `strict`. It is false, so that torch leaves the names to us, and it notes whether anyone asked.
+    """Passed as `strict`. To torch alone it is false, so that torch leaves the names to us.
 
-    Nobody does if an override passes on `strict=False` in its place, which is how a module makes itself lenient.
+    Torch never asks if an override passes on `strict=False` in its place, which is how a module makes itself lenient.
     """
 
     was_asked = False
 
     def __bool__(self) -> bool:
+        if sys._getframe(1).f_globals.get("__name__") != nn.Module.__module__:
+            return self != 0
         self.was_asked = True
         return False
 
@@ -53,7 +56,7 @@ def run_own_loading(
     plan: LoadPlan,
 ) -> Incompatible:
     """`sharded` are entries that the module's `state_dict` makes, and that it expects to get back in their layout."""
-    reads, strict = _DeferredReads(module, path, plan), _StrictProbe()
+    reads, strict = _DeferredReads(module, path, plan), _StrictProbe(plan.options.strict)
     state_dict = OrderedDict(map_stored({name: sharded.get(name, each) for name, each in stored.items()}, reads.unread))
     vars(state_dict)["_metadata"] = metadata
     for name, target in sharded.items():

@@ -78,9 +78,9 @@ class Resume:
     def planning(self, *, strict: bool = True, live: bool = True) -> Iterator[LoadPlan]:
         """Plan in the block. On leaving it, the ranks check the plan together and carry it out."""
         with saver.loading(self._action, self._given) as (team, _), collector_paused():
-            plan = self._load.new_plan(team)
+            plan = self._load.new_plan(team, strict=strict)
             yield plan
-            self._load.carry_out(team, plan, strict=strict and self.options.strict, live=live)
+            self._load.carry_out(team, plan, live=live)
 
     def restore(
         self,

@@ -119,9 +119,9 @@ class Load:
             live, plan = LiveState(state), self.new_plan(team)
             tree = with_aliases(self.tree(team, list(state)), state)
             Restore(live, plan).add(for_live_state(self.checkpoint.source, tree, live, self._options.rename))
-            self.carry_out(team, plan, strict=self._options.strict)
+            self.carry_out(team, plan)
 
-    def new_plan(self, team: Team) -> LoadPlan:
+    def new_plan(self, team: Team, *, strict: bool = True) -> LoadPlan:
         def read_now(wants: list[Want]) -> None:
             team.decide(True, any)  # `carry_out` answers this on a rank that has finished planning
             team.caveat = _MODIFIED
@@ -129,13 +129,14 @@ class Load:
             team.caveat = ""
             self._read_early += sum(want.target.nbytes for want in wants)
 
-        return LoadPlan(self._options, read_now, is_resized=self.checkpoint.source.world_size not in (None, team.size))
+        options = self._options if strict else dataclasses.replace(self._options, strict=False)
+        return LoadPlan(options, read_now, is_resized=self.checkpoint.source.world_size not in (None, team.size))
 
-    def carry_out(self, team: Team, plan: LoadPlan, *, strict: bool, live: bool = True) -> None:
+    def carry_out(self, team: Team, plan: LoadPlan, *, live: bool = True) -> None:
         """Check on all ranks, and only then change anything."""
         while team.decide(False, any):
             Schedule(team, self.checkpoint, self._options, []).run()
-        findings = plan.findings
+        findings, strict = plan.findings, plan.options.strict
         divided = tuple(f"{name}." for name in findings.divided_again)
         findings.borrowed = [name for name in findings.borrowed + self._borrowed if not f"{name}.".startswith(divided)]
         self._borrowed = []

@@ -140,7 +140,7 @@ class OpenCheckpoint:
             elif not decoded:
                 found[path] = rebuilt(plan, path, node)
         if plan.wants:
-            self._load.carry_out(self._team, plan, strict=False, live=False)
+            self._load.carry_out(self._team, plan, live=False)
         return with_nodes(tree, found) if found else tree
 
     def per_rank_notes(self, tree: Any) -> list[str]:

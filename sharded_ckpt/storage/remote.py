@@ -51,7 +51,9 @@ class _RemoteReader:
 
     def window(self, start: int, stop: int) -> _FetchedRange:
         data = self._fetch(start, stop) if stop > start else b""
-        if len(data) != stop - start:
+        if len(data) > stop - start:
+            raise CheckpointError(f"The server of {self._url} does not give parts of a file. Download it first.")
+        if len(data) < stop - start:
             raise CheckpointDamagedError(
                 f"{self._url} is truncated at byte {start + len(data)}. Restore it from a copy."
             )

@@ -56,6 +56,12 @@ class Lenient(nn.Sequential):
         )
 
 
+class ReadsStrict(nn.Sequential):
+    def load_state_dict(self, state_dict, strict=True):
+        self.kept = torch.full((1,), 2.0 if strict else 3.0)
+        return super().load_state_dict(state_dict, strict)
+
+
 class UsesWhatItLoaded(nn.Sequential):
     def load_state_dict(self, *args, **kwargs):
         result = super().load_state_dict(*args, **kwargs)
@@ -69,7 +75,7 @@ class Assigns(nn.Sequential):
 
 
 MODELS = {each.__name__: with_hook(each) for each in (swap, keep_own, transform, keep_a_reference)} | {
-    kind.__name__: lambda kind=kind: stack(1, kind) for kind in (Lenient, UsesWhatItLoaded, Assigns)
+    kind.__name__: lambda kind=kind: stack(1, kind) for kind in (Lenient, ReadsStrict, UsesWhatItLoaded, Assigns)
 }
 
 
@@ -118,6 +124,13 @@ def test_names_that_a_hook_does_not_mend_are_still_an_error(tmp_path):
     )
     assert_identical(contents(model), contents(stack(1)))
     assert sharded_ckpt.load(tmp_path, {"model": model}, strict=False).missing == ["model.0.bias"]
+
+
+@pytest.mark.parametrize(("strict", "seen"), [(True, 2), (False, 3)])
+def test_an_override_sees_whether_the_load_is_strict(tmp_path, strict, seen):
+    sharded_ckpt.save(tmp_path, {"model": stack(0)})
+    sharded_ckpt.load(tmp_path, {"model": (model := stack(1, ReadsStrict))}, strict=strict)
+    assert model.kept.item() == seen
 
 
 def test_a_module_with_a_hook_is_not_held_twice(tmp_path):

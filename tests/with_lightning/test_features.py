@@ -2,7 +2,10 @@
 
 import argparse
 import fractions
+import functools
+import http.server
 import random
+import threading
 
 import lightning.pytorch as pl
 import numpy as np
@@ -430,3 +433,33 @@ def test_load_from_checkpoint_of_a_module_that_compiles_a_part(tmp_path):
         assert_identical(CompiledInPart.load_from_checkpoint(tmp_path / "ckpt").state_dict(), task.state_dict())
 
     ranks.run(1, job, init=False)
+
+
+def test_a_checkpoint_is_resumed_from_a_web_server_that_gives_only_whole_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "downloads"))
+    fit(first := Task(), 2, save=tmp_path / "shared.ckpt")
+    resumed = Task()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/shared.ckpt"
+        try:
+            assert fit(resumed, 2, url).global_step == 2
+            assert "does not give parts of a file" in ranks.error_of(sharded_ckpt.read, url)
+        finally:
+            server.shutdown()
+    assert_identical(weights(resumed), weights(first))
+
+
+def test_a_script_can_tell_that_its_epoch_was_resumed(tmp_path):
+    class Notes(Task):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(range(3))
+
+        def on_train_batch_start(self, *_):
+            seen.append(self.trainer.fit_loop.restarting)
+
+    seen = []
+    fit(Notes(), 1, save=tmp_path / "one.ckpt")
+    fit(Notes(), 4, tmp_path / "one.ckpt")
+    assert seen == [False, True, True, False]

@@ -10,7 +10,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 import sharded_ckpt
 from lightning_ckpt import ShardedCheckpointIO
@@ -151,6 +151,20 @@ def test_validate_test_and_predict_load_by_path_and_by_name(tmp_path, layout):
     )
     assert best != pytest.approx(final)
     assert found == pytest.approx((best, last, final, best), rel=1e-5)
+
+
+def test_last_is_found_where_a_subclass_says(tmp_path):
+    class Elsewhere(ModelCheckpoint):
+        def _find_last_checkpoints(self, trainer):
+            return {str(each) for each in tmp_path.glob("archive/*.ckpt")}
+
+    def fit(steps, callback, path=None):
+        trainer = trainer_for("single", max_steps=steps, callbacks=[callback], plugins=[ShardedCheckpointIO()])
+        trainer.fit(task := Task(), ckpt_path=path)
+        return len(task.losses)
+
+    fit(2, checkpoints_in(tmp_path / "archive"))
+    assert fit(3, Elsewhere(tmp_path / "run", save_last=True), "last") == 1
 
 
 def test_last_skips_an_incomplete_checkpoint_and_never_starts_afresh_because_of_one(tmp_path):
