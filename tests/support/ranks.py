@@ -9,6 +9,7 @@ import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -55,9 +56,13 @@ class Died:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, and apart from other test workers', so that it stays free."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    while True:
+        port = 10000 + 16 * secrets.randbelow(1200) + worker % 16
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def run(world_size, function, *args, timeout=120, init=True, cwds=None, env=None, may_die=(), **kwargs):
