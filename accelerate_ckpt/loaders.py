@@ -151,6 +151,13 @@ class PreparedLoader:
             return str(error)
         return ""
 
+    def has_another_dataset(self, saved: SavedLoader) -> bool:
+        """On another number of ranks, another length may only mean that the script has cut the same data anew."""
+        position, view = Position.from_stored(saved.position), self.tracker.view()
+        if position.order is None or position.division.parts != view.division.parts:
+            return False
+        return position.order.dataset_length != length_of(view.dataset)
+
     def load(self, saved: SavedLoader, fault: str, *, is_wanted: bool, is_counted_by_us: bool = False) -> None:
         """The position waits for `go_to_position`, unless it is between two epochs."""
         position, calls = Position.from_stored(saved.position), self._training.backward_calls

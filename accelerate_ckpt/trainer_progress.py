@@ -30,6 +30,11 @@ from sharded_ckpt.integration.patching import preceded, shadowed
 
 PROGRESS = DATA_POSITION
 
+_OTHER_DATA = (
+    "The data has changed since the checkpoint was saved, so its place in the epoch no longer applies. Trainer goes on "
+    "by its count of steps, which may repeat or skip samples. Set ignore_data_skip=True to begin that epoch afresh."
+)
+
 
 class SavedRun(msgspec.Struct):
     step: int
@@ -174,9 +179,13 @@ class TrainerProgress:
             done = round(fraction * per_epoch) * is_wanted
             return None if length is None else (epoch, done, per_epoch - done)
         loader, fault = loader_entries.agreed(prepared, saved.loader, self._host)
-        if fault and saved.step >= saved.last_step and saved.global_batch == self._global_batch:
+        had_finished = saved.step >= saved.last_step and saved.global_batch == self._global_batch
+        if fault and (
+            had_finished
+            or (is_wanted and self._host.decide("compare the data", prepared.has_another_dataset(loader), any))
+        ):
             if self._trainer.is_world_process_zero():
-                warn("The saved run had finished and the data has changed, so Trainer chooses where to go on.")
+                warn(_OTHER_DATA)
             return None
         prepared.load(loader, fault, is_wanted=is_wanted, is_counted_by_us=True)
         prepared.go_to_position()

@@ -225,7 +225,7 @@ def with_accelerate(leg, skipping="skip_first_batches"):
     return model.steps
 
 
-def with_trainer(leg, **arguments):
+def with_trainer(leg, is_stock=False, **arguments):
     import transformers
 
     from tests.support.accelerate_runs import forget_accelerators
@@ -268,7 +268,8 @@ def with_trainer(leg, **arguments):
         train_dataset=leg.make_loader().dataset,
         callbacks=[Notes()],
     )
-    accelerate_ckpt.enable(trainer.accelerator, **leg.options)
+    if not is_stock:
+        accelerate_ckpt.enable(trainer.accelerator, **leg.options)
     trainer.train(None if leg.resume is None else leg.path(leg.resume))
     assert trainer.accelerator.num_processes == rank_and_size()[1]
     assert epochs == sorted(epochs)

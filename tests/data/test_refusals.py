@@ -7,10 +7,10 @@ import pytest
 from torch.utils.data import DataLoader, Sampler
 
 import sharded_ckpt
-from tests.data.hosts import HOSTS, Leg
+from tests.data.hosts import HOSTS, Leg, with_trainer
 from tests.data.loaders import SAMPLES, make_loader
 from tests.support import ranks
-from tests.support.ranks import error_of
+from tests.support.ranks import error_of, our_warnings
 
 AFRESH = {"resume_data": False}
 
@@ -40,13 +40,33 @@ def test_another_dataset_is_refused_in_mid_epoch_only(tmp_path, host):
         leg = Leg(str(tmp_path), batch_size=8)
         HOSTS[host](replace(leg, saves_all=True))
         longer = replace(leg, length=56)
-        assert "had 48 samples, and now has 56" in error_of(HOSTS[host], replace(longer, resume=2))
+        if host != "trainer":
+            assert "had 48 samples, and now has 56" in error_of(HOSTS[host], replace(longer, resume=2))
         afresh = HOSTS[host](replace(longer, resume=2, options=AFRESH))
         assert samples_in([[each for each in afresh if each.epoch == 0]]) == list(range(56))
         if host not in ("bare", "fabric"):  # where a save at the last batch comes before the loop's end
             assert samples_in([HOSTS[host](replace(longer, resume=6))]) == list(range(56))
 
     ranks.run(1, job)
+
+
+@pytest.mark.parametrize("change", [{"length": 56}, {"length": 40, "batch_size": 2, "accumulation": 3}])
+def test_a_trainer_goes_on_with_another_dataset_as_stock_does_unless_the_ranks_changed_too(tmp_path, change):
+    leg = Leg(str(tmp_path), batch_size=4)
+    other = replace(leg, resume=2, **change)
+
+    def job():
+        with_trainer(replace(leg, steps=2))
+        with our_warnings() as said:
+            steps = with_trainer(other)
+        return steps, with_trainer(other, is_stock=True), said
+
+    by_rank = ranks.run(2, job)
+    for ours, stock, _ in by_rank:
+        assert ours[0].number == 3
+        assert [each._replace(epoch=0) for each in ours] == [each._replace(epoch=0) for each in stock]
+    assert ["data has changed" in each for *_, said in by_rank for each in said] == [True]
+    assert "had 48 samples" in ranks.the_same(ranks.run(3, error_of, with_trainer, other))
 
 
 def saved_after(path, loader, batches):

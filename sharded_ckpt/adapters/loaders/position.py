@@ -102,5 +102,6 @@ def items_in(legs: list[Leg]) -> int:
 def cannot_resume(reason: str) -> CheckpointMismatchError:
     return CheckpointMismatchError(
         f"The checkpoint was saved in mid-epoch, and its data cannot go on from there: {reason}. Resume with the "
-        "ranks, batch size and data that it was saved with, or pass resume_data=False to begin that epoch afresh."
+        "ranks, batch size and data that it was saved with, or begin that epoch afresh with our option "
+        "resume_data=False, in code or as SHARDED_CKPT=resume_data=false."
     )
