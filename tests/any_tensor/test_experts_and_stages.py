@@ -59,6 +59,7 @@ def experts(seed, expert_parallel, stage):
     return run.state, run.train
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(older_than("deepspeed", "0.18"), reason="its MoE needs a GPU")
 def test_deepspeed_experts_are_stored_under_their_global_numbers(tmp_path):
     stored = resume_in_turn(tmp_path, experts, (2, 2, 2), (4, 4, 1), (4, 2, 0), (1, 1, 2))
@@ -93,6 +94,7 @@ def deepspeed_stages(seed, count, stage):
     return {"model": engine, "optimizer": engine.optimizer}, train
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(older_than("deepspeed", "0.18"), reason="its pipelines need a GPU")
 def test_deepspeed_stages_resume_as_another_number(tmp_path):
     stored = resume_in_turn(tmp_path, deepspeed_stages, (2, 2, 0), (4, 4, 0), (4, 2, 1), (1, 1, 0))

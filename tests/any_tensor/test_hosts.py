@@ -40,6 +40,7 @@ def losses_of(trainer, resume=None):
     return [each["loss"] for each in trainer.state.log_history if "loss" in each][3:]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(older_than("transformers", "5.20"), reason="DistributedConfig")
 def test_a_model_that_is_sharded_as_it_loads_resumes_in_another_layout(tmp_path):
     import transformers
@@ -73,6 +74,7 @@ def test_a_model_that_is_sharded_as_it_loads_resumes_in_another_layout(tmp_path)
     assert all(torch.equal(stored[name], each) for name, each in published.state_dict().items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw_bnb_8bit", "adamw_torch_8bit"])
 def test_a_trainer_resumes_its_quantised_optimizer(tmp_path, optimizer):
     def job(name):

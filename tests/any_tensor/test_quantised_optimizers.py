@@ -66,6 +66,7 @@ MATRIX = [
 ]
 
 
+@pytest.mark.slow
 def test_quantised_state_reshards(tmp_path, subtests):
     def save():
         later = []

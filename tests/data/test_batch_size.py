@@ -32,6 +32,7 @@ def test_the_steps_are_those_of_the_uninterrupted_run_at_any_size(tmp_path, host
     assert [(*each[:2], len(each[2]), each[3]) for each in shrunk] == [(*each[:2], 12, each[3]) for each in whole[3:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["fsdp2", "zero2"])
 def test_a_strategy_that_loads_late_keeps_the_batch_the_schedule_and_the_validation_interval(tmp_path, layout):
     def fit(leg):
@@ -81,6 +82,7 @@ def test_a_change_is_reported_once_and_is_an_error_if_it_was_to_be_prevented(tmp
     assert "the global batch was 4 samples and is now 6" in said[0][0]
 
 
+@pytest.mark.slow
 def test_a_trainer_keeps_the_batch_under_deepspeed(tmp_path):
     from tests.with_accelerate.test_trainer import train
 

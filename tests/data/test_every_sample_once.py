@@ -70,6 +70,7 @@ def faults_of_schedule(steps):
     return [] if is_smooth and max(rates[-1], wasted) < longest else [f"the rates are {rates}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("host", HOSTS)
 def test_each_epoch_has_each_sample_once(tmp_path, host, seed):

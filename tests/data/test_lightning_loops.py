@@ -132,6 +132,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_events_after_any_save_are_those_of_the_uninterrupted_run(tmp_path, case):
     arguments, settings, callbacks = CASES[case]

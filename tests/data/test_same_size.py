@@ -24,6 +24,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.long), 2])
 @pytest.mark.parametrize("host", HOSTS)
 def test_a_resume_from_any_step_is_bit_identical(tmp_path, host, size):

@@ -64,6 +64,7 @@ def train(loader, folder=None, stop=None):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_run_that_is_resumed_several_times_has_the_batches_of_stock(tmp_path, kind):
     def compare():

@@ -61,6 +61,7 @@ def explode(*_):
     raise ValueError("a bug of the user's")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_rank_that_raises_in_any_phase_is_named_and_the_next_save_works(tmp_path, victim):
     def job():

@@ -233,6 +233,7 @@ def what_cannot_be_stored_is_refused(folder):
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_deepspeed(tmp_path):
     run_checks(
         2,

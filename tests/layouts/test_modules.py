@@ -136,6 +136,7 @@ def what_matches_loads_when_not_strict(folder):
         )
 
 
+@pytest.mark.slow
 def test_under_every_wrapper(tmp_path):
     run_checks(
         2,

@@ -81,6 +81,7 @@ def the_watch_notices_a_gather(_):
     assert signs == ["collective", "memory"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_saves_and_loads_gather_nothing(tmp_path):
     run_checks(2, tmp_path, the_watch_notices_a_gather, nothing_is_gathered)

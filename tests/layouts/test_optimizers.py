@@ -231,6 +231,7 @@ def state_that_a_layout_cannot_express_is_refused(folder):
     assert_identical(whole_state(resumed), contents(folder / "bytes"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     [

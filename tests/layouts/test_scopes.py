@@ -107,6 +107,7 @@ def leg(host, folder, number, steps):
     return losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["engine", "accelerate"])
 def test_state_that_only_its_owner_has_survives_many_resumes_at_any_size(tmp_path, host):
     expected = ranks.run(2, leg, host, tmp_path / "whole", 0, range(12))[0]

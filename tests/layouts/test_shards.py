@@ -73,6 +73,7 @@ def resume_tiny(folder):
     return losses
 
 
+@pytest.mark.slow
 def test_ranks_with_empty_shards(tmp_path):
     ranks.run(4, save_tiny, tmp_path, timeout=300)
     for (source, _, scalar), losses in zip(TINY, ranks.run(8, resume_tiny, tmp_path, timeout=300)[0], strict=True):

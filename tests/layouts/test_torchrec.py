@@ -179,6 +179,7 @@ def resume_cases(folder):
     return results, (columns, notes), wrong_kinds
 
 
+@pytest.mark.slow
 def test_tables_and_their_optimizer_state_move_between_plans(tmp_path, subtests):
     saved, _ = ranks.run(2, save_cases, tmp_path, timeout=400)
     results, (columns, notes), wrong_kinds = ranks.run(3, resume_cases, tmp_path, timeout=400)[0]

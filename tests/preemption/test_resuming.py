@@ -44,6 +44,7 @@ def crashed(loop, job):
     return job.losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", LOOPS)
 def test_a_restart_takes_the_newest_step_of_any_tier(tmp_path, host):
     def first():
@@ -238,6 +239,7 @@ def test_lightning_finds_the_run_under_a_new_logger_version_and_skips_bare_weigh
     assert ranks.run(2, job)[0] == [[1, 2, 3], [3, 4, 5, 6]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["bare", "lightning", "accelerate", "trainer"])
 @pytest.mark.parametrize("options", [{}, {"overlap": True}], ids=["blocking", "overlapped"])
 def test_rotation_spares_the_last_finite_checkpoint(tmp_path, host, options):

@@ -46,6 +46,7 @@ def until_exit(loop, job):
     return 0, job.losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ALL)
 def test_sigterm_to_one_rank_saves_and_exits_and_a_restart_goes_on(tmp_path, host):
     def first():

@@ -36,6 +36,7 @@ def slow_the_copy():
     return is_copying
 
 
+@pytest.mark.slow
 def test_every_kind_of_layout_saves_the_step_that_it_was_asked_to(tmp_path):
     def job():
         is_copying = slow_the_copy()

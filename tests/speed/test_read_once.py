@@ -46,6 +46,7 @@ def saved(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read_from", ["once", "rank0"])
 def test_each_byte_is_read_by_one_rank(saved, read_from):
     def job():

@@ -43,6 +43,7 @@ class Validated(Noisy):
         self.net(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_resumes_bit_for_bit_from_every_checkpoint(tmp_path, case):
     training, saving, loading = CASES[case]

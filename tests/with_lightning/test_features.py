@@ -78,6 +78,7 @@ def test_load_from_checkpoint_gives_modules_and_data_modules_in_one_process(tmp_
     assert (data.hparams.name, data.seen) == ("corpus", {"rank": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1", "zero3"])
 def test_hooks_may_drop_rename_and_change_weights(tmp_path, layout):
     class Hooked(Task):

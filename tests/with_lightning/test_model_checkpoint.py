@@ -49,6 +49,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("async_save", [False, True])
 def test_leaves_the_same_checkpoints_as_stock(tmp_path, async_save, portable):
