@@ -103,5 +103,5 @@ def cannot_resume(reason: str) -> CheckpointMismatchError:
     return CheckpointMismatchError(
         f"The checkpoint was saved in mid-epoch, and its data cannot go on from there: {reason}. Resume with the "
         "ranks, batch size and data that it was saved with, or begin that epoch afresh with our option "
-        "resume_data=False, in code or as SHARDED_CKPT=resume_data=false."
+        "resume_data=False. Lightning, Accelerate and Trainer also take it as SHARDED_CKPT=resume_data=false."
     )
