@@ -179,11 +179,7 @@ class TrainerProgress:
             done = round(fraction * per_epoch) * is_wanted
             return None if length is None else (epoch, done, per_epoch - done)
         loader, fault = loader_entries.agreed(prepared, saved.loader, self._host)
-        had_finished = saved.step >= saved.last_step and saved.global_batch == self._global_batch
-        if fault and (
-            had_finished
-            or (is_wanted and self._host.decide("compare the data", prepared.has_another_dataset(loader), any))
-        ):
+        if fault and self._is_given_other_data(saved, prepared.has_another_dataset(loader), is_wanted=is_wanted):
             if self._trainer.is_world_process_zero():
                 warn(_OTHER_DATA)
             return None
@@ -196,6 +192,12 @@ class TrainerProgress:
         done = min((length - left) // accumulation, per_epoch - 1)
         self._uncounted = (length - left - done * accumulation) / length
         return loader.epoch, done, math.ceil(left / accumulation)
+
+    def _is_given_other_data(self, saved: SavedRun, has_another_dataset: bool, *, is_wanted: bool) -> bool:
+        """Whether a position that does not fit means new data, which stock allows, and not a resume gone wrong."""
+        if saved.step >= saved.last_step and saved.global_batch == self._global_batch:
+            return True  # the saved run had finished
+        return is_wanted and self._host.decide("compare the data", has_another_dataset, any)
 
     def _stretched(self, saved: SavedRun, steps_left: int) -> int:
         """The length of a schedule that is as far along as the saved one was, and that ends after these steps."""

@@ -69,6 +69,19 @@ def test_a_trainer_goes_on_with_another_dataset_as_stock_does_unless_the_ranks_c
     assert "had 48 samples" in ranks.the_same(ranks.run(3, error_of, with_trainer, other))
 
 
+def test_a_trainer_that_had_finished_goes_on_with_other_data_on_other_ranks(tmp_path):
+    leg = Leg(str(tmp_path), batch_size=4, saves_all=True)
+    ranks.run(2, lambda: with_trainer(leg, max_steps=2))
+
+    def go_on():
+        with our_warnings() as said:
+            steps = with_trainer(replace(leg, resume=2, length=56, batch_size=8), max_steps=4)
+        return [each.number for each in steps], said
+
+    ((steps, said),) = ranks.run(1, go_on)
+    assert steps == [3, 4] and sum("data has changed" in each for each in said) == 1
+
+
 def saved_after(path, loader, batches):
     sharded_ckpt.save(path, {"loader": loader})
     iterator = iter(loader)
