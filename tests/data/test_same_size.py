@@ -40,7 +40,7 @@ def test_a_resume_from_any_step_is_bit_identical(tmp_path, host, size):
         )
         whole = HOSTS[host](replace(leg, saves_all=True))
         ends = [each.number for each, following in itertools.pairwise(whole) if each.epoch < following.epoch]
-        steps = {1, 2, ends[0] - 1, ends[0], ends[0] + 2} if not has_workers else {1, ends[0]}
+        steps = {1, 2, ends[0] - 1, ends[0], ends[0] + 2} if not has_workers else {1, 2, ends[0]}
         return [step for step in sorted(steps) if HOSTS[host](replace(leg, resume=step)) != whole[step:]]
 
     for inexact in ranks.run(size, lambda: {kind: compare(kind) for kind in LOADERS[host]}, timeout=400):
